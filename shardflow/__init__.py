@@ -1,0 +1,1 @@
+"""Fast, exact data loading for PyTorch from Parquet and WebDataset shards."""

@@ -1,0 +1,217 @@
+"""Blocks: the runs of records that every stage works on.
+
+No result may depend on where one block ends and the next begins. That leaves sources and workers free to size
+blocks for speed, and it is why the number of workers never shows in the output.
+"""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import chain, pairwise
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from torch.utils.data import DataChunk
+
+from shardflow import arrow
+
+Indices: TypeAlias = NDArray[np.int64]
+
+
+class Block(ABC):
+    """An immutable run of records.
+
+    `positions` holds each record's place in its source, or None where records have none. Records that a `flatmap`
+    made from one record share its position.
+    """
+
+    positions: Indices | None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """A cheap estimate of the records' memory. It sizes buffers and never decides a result."""
+
+    @abstractmethod
+    def records(self) -> list[Any]:
+        """The records as Python objects."""
+
+    @abstractmethod
+    def slice(self, start: int, stop: int) -> Self:
+        """Records `start` to `stop`, for `0 <= start <= stop <= len(self)`."""
+
+    @abstractmethod
+    def take(self, indices: Indices) -> Self: ...
+
+    @classmethod
+    def join(cls, blocks: Sequence[Self]) -> "Block":
+        """Blocks of this kind as one. Callers use `concat`."""
+        return Objects(list(chain.from_iterable(block.records() for block in blocks)), joined_positions(blocks))
+
+    def compact(self) -> Self:
+        """The same records, laid out for many calls of `take`."""
+        return self
+
+    def positions_at(self, where: Any) -> Indices | None:
+        return None if self.positions is None else self.positions[where]
+
+
+class Objects(Block):
+    """Records that Python has touched."""
+
+    def __init__(self, items: list[Any], positions: Indices | None = None) -> None:
+        self.items = items
+        self.positions = positions
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def nbytes(self) -> int:
+        sample = self.items[:: len(self.items) // 4 + 1]
+        return sum(map(estimate_bytes, sample)) * len(self.items) // max(1, len(sample))
+
+    def records(self) -> list[Any]:
+        return self.items
+
+    def slice(self, start: int, stop: int) -> Self:
+        return type(self)(self.items[start:stop], self.positions_at(np.s_[start:stop]))
+
+    def take(self, indices: Indices) -> Self:
+        items = self.items
+        return type(self)([items[index] for index in indices.tolist()], self.positions_at(indices))
+
+
+class Columns(Block):
+    """Dict records held as Arrow columns."""
+
+    def __init__(self, table: pa.Table, positions: Indices | None = None) -> None:
+        self.table = table
+        self.positions = positions
+
+    def __len__(self) -> int:
+        return int(self.table.num_rows)
+
+    @property
+    def nbytes(self) -> int:
+        return arrow.table_bytes(self.table)
+
+    def records(self) -> list[Any]:
+        return arrow.to_records(self.table)
+
+    def slice(self, start: int, stop: int) -> Self:
+        return type(self)(self.table.slice(start, stop - start), self.positions_at(np.s_[start:stop]))
+
+    def take(self, indices: Indices) -> Self:
+        return type(self)(arrow.take(self.table, indices), self.positions_at(indices))
+
+    @classmethod
+    def join(cls, blocks: Sequence[Self]) -> Block:
+        schema = blocks[0].table.schema
+        if not all(block.table.schema.equals(schema) for block in blocks):
+            return super().join(blocks)
+        return cls(pa.concat_tables([block.table for block in blocks]), joined_positions(blocks))
+
+    def compact(self) -> Self:
+        return type(self)(self.table.combine_chunks(), self.positions)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Arrow's own pickle of a slice carries the whole parent.
+        return _columns_from_ipc, (arrow.to_ipc(self.table), self.positions)
+
+
+def _columns_from_ipc(buffer: Any, positions: Indices | None) -> Columns:
+    return Columns(arrow.from_ipc(buffer), positions)
+
+
+class Batches(Block):
+    """Records that are batches: batch i is `members[offsets[i]:offsets[i + 1]]`, and the offsets span all members."""
+
+    positions = None
+
+    def __init__(self, members: Block, offsets: Indices, wrapper: type = DataChunk) -> None:
+        self.members = members
+        self.offsets = offsets
+        self.wrapper = wrapper
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def sizes(self) -> Indices:
+        return np.diff(self.offsets)
+
+    @property
+    def nbytes(self) -> int:
+        return self.members.nbytes
+
+    def records(self) -> list[Any]:
+        members = self.members.records()
+        return [self.wrapper(members[start:stop]) for start, stop in pairwise(self.offsets.tolist())]
+
+    def slice(self, start: int, stop: int) -> Self:
+        offsets = self.offsets[start : stop + 1]
+        return type(self)(self.members.slice(int(offsets[0]), int(offsets[-1])), offsets - offsets[0], self.wrapper)
+
+    def take(self, indices: Indices) -> Self:
+        sizes = self.sizes[indices]
+        members = self.members.take(expand_runs(self.offsets[indices], sizes))
+        return type(self)(members, offsets_of(sizes), self.wrapper)
+
+    @classmethod
+    def join(cls, blocks: Sequence[Self]) -> Block:
+        sizes = np.concatenate([block.sizes for block in blocks])
+        return cls(concat([block.members for block in blocks]), offsets_of(sizes), blocks[0].wrapper)
+
+    def compact(self) -> Self:
+        return type(self)(self.members.compact(), self.offsets, self.wrapper)
+
+
+def concat(blocks: Sequence[Block]) -> Block:
+    """The blocks' records in one block: of their kind if they have one kind, else as Python objects."""
+    filled = [block for block in blocks if len(block)]
+    if len(filled) <= 1:
+        return (filled or blocks or [Objects([])])[0]
+    kinds = {type(block) for block in filled}
+    return (kinds.pop() if len(kinds) == 1 else Block).join(filled)
+
+
+def joined_positions(blocks: Sequence[Block]) -> Indices | None:
+    parts = [block.positions for block in blocks if block.positions is not None]
+    return np.concatenate(parts) if len(parts) == len(blocks) else None
+
+
+def offsets_of(sizes: Sequence[int] | NDArray[np.integer]) -> Indices:
+    """`[2, 3]` gives `[0, 2, 5]`."""
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=offsets[1:])
+    return offsets
+
+
+def expand_runs(starts: NDArray[np.integer], sizes: NDArray[np.integer]) -> Indices:
+    """Starts `[7, 0]` and sizes `[2, 3]` give `[7, 8, 0, 1, 2]`."""
+    offsets = offsets_of(sizes)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
+
+
+def estimate_bytes(value: Any, depth: int = 4) -> int:
+    """Roughly the memory that a Python record holds. Long lists are sampled."""
+    if depth and isinstance(value, dict):
+        return sys.getsizeof(value) + sum(estimate_bytes(item, depth - 1) for item in value.values())
+    if depth and isinstance(value, list | tuple) and value:
+        sample = value[:: len(value) // 8 + 1]
+        return sys.getsizeof(value) + sum(estimate_bytes(item, depth - 1) for item in sample) * len(value) // len(
+            sample
+        )
+    if isinstance(nbytes := getattr(value, "nbytes", None), int):
+        return 100 + nbytes
+    if hasattr(value, "getbands"):  # a Pillow image
+        return int(value.width * value.height * 4)
+    if depth and hasattr(value, "__dict__"):
+        return estimate_bytes(vars(value), depth - 1)
+    return sys.getsizeof(value)

@@ -1,0 +1,65 @@
+"""The errors that are shardflow's own, and how any error travels between processes."""
+
+import pickle
+import traceback
+from dataclasses import dataclass
+
+
+class CorruptDataError(ValueError):
+    """A file's bytes are not what its format requires. The only fault that `on_error="skip"` passes over."""
+
+
+class StateError(ValueError):
+    """A saved state does not belong to this loader."""
+
+
+class UnevenError(RuntimeError):
+    """The ranks cannot take equal steps without losing or repeating a record."""
+
+
+class PeerError(RuntimeError):
+    """Another rank died, left the loop, disagreed or did not answer in time."""
+
+
+class WorkerError(RuntimeError):
+    """A worker process died or did not answer in time."""
+
+
+class RemoteTraceback(Exception):
+    """Shows, as an error's cause, where it was raised in another process."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception in a form that always survives pickling."""
+
+    pickled: bytes | None
+    summary: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        try:
+            pickled = pickle.dumps(error)
+            pickle.loads(pickled)
+        except Exception:  # users' exceptions often cannot be rebuilt from their args
+            pickled = None
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        return cls(pickled, summary, "".join(traceback.format_exception(error)))
+
+    def rebuild(self, origin: str) -> Exception:
+        """The error with its own type where possible, noting `origin` ("worker 1", "rank 3")."""
+        error = pickle.loads(self.pickled) if self.pickled else None
+        if not isinstance(error, Exception):  # another process's Ctrl-C or exit is an error here
+            error = RuntimeError(self.summary)
+        add_context(error, f"raised in {origin}")
+        error.__cause__ = RemoteTraceback(f"in {origin}:\n{self.trace}")
+        return error
+
+
+def add_context(error: BaseException, context: str) -> None:
+    """Put `context` where the user will read it: in the message if that is plain text, else in a note."""
+    if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
+        error.args = (f"{error.args[0]} [{context}]",)
+    else:
+        error.add_note(f"[{context}]")

@@ -1,0 +1,42 @@
+"""The interface of a stage that turns each block into blocks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from shardflow.block import Block
+
+
+class RecordStage(ABC):
+    """A step with no memory of earlier blocks, so that any worker can run it on any block. It can be pickled."""
+
+    name: str
+    """The method that adds the stage."""
+
+    one_to_one: bool = True
+    """Each record gives exactly one, so lengths stay known."""
+
+    multiplies: bool = False
+    """A record may give several."""
+
+    keeps_records: bool = False
+    """What comes out is some of what went in, unchanged."""
+
+    runs_user_code: bool = False
+    """It may draw from the global generators, and its result cannot be reused in another epoch."""
+
+    in_workers: bool = True
+    """It costs more than sending its records to a worker and back."""
+
+    group_size: int = 1
+    """The stage must see its input in runs of this many records."""
+
+    @abstractmethod
+    def apply(self, block: Block) -> Iterator[Block]:
+        """The block's results in order, with their `positions`."""
+
+    def identity(self) -> str:
+        """The name and the arguments that decide the result, the same in every process. Checkpoints compare it."""
+        return self.name
+
+    def __repr__(self) -> str:
+        return self.identity()

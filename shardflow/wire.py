@@ -1,0 +1,73 @@
+"""Any value as one buffer, for other processes of the same job. Arrays and tensors are rebuilt in place."""
+
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pyarrow as pa
+import torch
+
+_ALIGNMENT = 64
+_PADDING = memoryview(bytes(_ALIGNMENT))
+
+
+def _tensor_from_bytes(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(data).view(dtype).reshape(shape)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # torch's own pickle of a tensor takes 100 µs and carries the whole storage of a view.
+        if type(value) is not torch.Tensor or value.requires_grad or not value.is_cpu:
+            return NotImplemented
+        if value.layout != torch.strided or value.is_quantized or value.is_nested or not value.numel():
+            return NotImplemented
+        dense = value.resolve_conj().resolve_neg().contiguous()
+        data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+        return _tensor_from_bytes, (data, value.dtype, tuple(value.shape))
+
+
+def encode(value: Any) -> list[memoryview]:
+    """Parts that `decode` reads once they are laid end to end. Large buffers are not copied."""
+    buffers: list[pickle.PickleBuffer] = []
+    body = io.BytesIO()
+    try:
+        _Pickler(body, 5, buffer_callback=buffers.append).dump(value)
+    except (pickle.PicklingError, AttributeError):  # lambdas and local classes
+        buffers.clear()
+        body = io.BytesIO(cloudpickle.dumps(value, 5, buffers.append))
+    views = [body.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    header = np.array([len(views), *map(len, views)], np.int64)
+    parts = []
+    for view in (memoryview(header.view(np.uint8).data), *views):
+        parts += [view, _PADDING[: -len(view) % _ALIGNMENT]]
+    return [part for part in parts if len(part)]
+
+
+def decode(buffer: Any) -> Any:
+    """The value in `buffer`. Its arrays point into the buffer, and are writable if the buffer is."""
+    view = memoryview(buffer).cast("B")
+    count = int(np.frombuffer(view, np.int64, 1)[0])
+    views, end = [], 8 * (count + 1)
+    for size in np.frombuffer(view, np.int64, count, 8).tolist():
+        start = end + -end % _ALIGNMENT
+        end = start + size
+        views.append(view[start:end])
+    return pickle.loads(views[0], buffers=views[1:])
+
+
+def allocate(nbytes: int) -> memoryview:
+    """A writable buffer from Arrow's pool, which reuses pages: touching fresh ones costs more than the copy."""
+    return memoryview(pa.allocate_buffer(nbytes)).cast("B")
+
+
+def pack(value: Any) -> memoryview:
+    """`encode` into a single buffer."""
+    parts = encode(value)
+    buffer, start = allocate(sum(map(len, parts))), 0
+    for part in parts:
+        buffer[start : start + len(part)] = part
+        start += len(part)
+    return buffer
