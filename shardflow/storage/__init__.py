@@ -1,0 +1,21 @@
+"""Files on any store that fsspec reaches: listing them, reading ranges of them ahead of need, and writing them."""
+
+from shardflow.storage.cache import Cache, CacheArgument
+from shardflow.storage.file import ByteRange, FileChangedError, StorageError, StoredFile
+from shardflow.storage.storage import Request, Storage
+from shardflow.storage.urls import Paths, check_paths, describe, redact
+
+__all__ = [
+    "ByteRange",
+    "Cache",
+    "CacheArgument",
+    "FileChangedError",
+    "Paths",
+    "Request",
+    "Storage",
+    "StorageError",
+    "StoredFile",
+    "check_paths",
+    "describe",
+    "redact",
+]

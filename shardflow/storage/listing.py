@@ -1,0 +1,74 @@
+"""From the `paths` argument to an ordered list of files."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from shardflow.storage import local, remote
+from shardflow.storage.file import StoredFile
+from shardflow.storage.urls import is_local, redact
+
+UNFINISHED = "part-00000-UNFINISHED"
+"""The stem of the file that marks a folder while a write puts its files in place."""
+
+_MAX_NAMES = 2_000_000
+_BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
+
+
+def expand_braces(paths: Sequence[str]) -> Iterator[str]:
+    for path in paths:
+        if not _BRACES.search(path) or (is_local(path) and os.path.exists(path)):
+            yield path
+            continue
+        try:
+            names = list(islice(braceexpand(path, escape=False), _MAX_NAMES + 1))
+        except UnbalancedBracesError:
+            raise ValueError(f"the braces in {redact(path)} do not pair up") from None
+        if len(names) > _MAX_NAMES:
+            raise ValueError(f"{redact(path)} expands to more than {_MAX_NAMES:,} names: check its range")
+        yield from names
+
+
+def list_files(
+    paths: Sequence[str], connect: Callable[[str], remote.Remote], ignore: Callable[[str], bool]
+) -> list[StoredFile]:
+    names = list(expand_braces(paths))
+    files: list[StoredFile] = []
+    for name, found in zip(names, _find_each(names, connect), strict=True):
+        if any(UNFINISHED in file.url.rpartition("/")[2] for file in found):
+            raise OSError(
+                f"{redact(name)} holds an unfinished write: wait for it to end, or write it again with overwrite=True"
+            )
+        kept = [file for file in found if file.root != name.rstrip("/") or not ignore(file.url)]
+        if not kept:
+            raise FileNotFoundError(
+                f"no files match {redact(name)}: it does not exist, or holds no data files. "
+                "Folders and globs pass over names that start with '_' or '.'."
+            )
+        files += sorted(kept)
+    shown = [file.shown for file in files]
+    shared = len(shared_folder(shown))
+    return [StoredFile(*file[:3], url[shared:], file.root) for file, url in zip(files, shown, strict=True)]
+
+
+def _find_each(names: list[str], connect: Callable[[str], remote.Remote]) -> Iterator[list[StoredFile]]:
+    async def find_all(urls: dict[str, remote.Remote]) -> list[list[StoredFile]]:
+        return await asyncio.gather(*(store.find(url) for url, store in urls.items()))
+
+    # In batches, so that a mistyped range fails at its first names.
+    step = 16 * remote.CONNECTIONS
+    for first in range(0, len(names), step):
+        batch = names[first : first + step]
+        urls = {name: connect(name) for name in batch if not is_local(name)}
+        found = dict(zip(urls, remote.wait(find_all(urls)), strict=True)) if urls else {}
+        yield from (found[name] if name in found else local.find(name) for name in batch)
+
+
+def shared_folder(urls: Sequence[str]) -> str:
+    """The deepest folder that holds all of `urls`, with its last slash; empty if they are on different stores."""
+    prefix = os.path.commonprefix(list(urls))  # noqa: RUF071 - commonpath would fold the slashes of "://"
+    return prefix[: prefix.rfind("/") + 1]

@@ -1,0 +1,202 @@
+"""What readers and writers ask of storage, wherever the files lie."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import pyarrow as pa
+
+from shardflow.meter import Meter
+from shardflow.storage import local, remote
+from shardflow.storage.cache import Cache, CacheArgument
+from shardflow.storage.download import download
+from shardflow.storage.file import ByteRange, StoredFile
+from shardflow.storage.listing import list_files
+from shardflow.storage.urls import is_local, redact
+from shardflow.threads import cpu_pool, thread_count
+
+Tag = TypeVar("Tag")
+Result = TypeVar("Result")
+
+_RAMP = 8
+_MAX_REQUESTS = 4 * remote.CONNECTIONS
+
+
+@dataclass(frozen=True)
+class Request(Generic[Tag]):
+    """Ranges of one file, with whatever the caller needs to make sense of them."""
+
+    file: StoredFile
+    ranges: Sequence[ByteRange]
+    tag: Tag
+    result_bytes: int = 0
+    """The memory that the work on it will hold, where that is more than the ranges."""
+
+
+class Storage:
+    """Access to files under one set of fsspec options. It can be pickled, and it works after a fork.
+
+    Every byte read belongs to the version of the file that was listed, or `FileChangedError` is raised. Network
+    faults are retried, and end in `StorageError`. No error or repr holds a secret.
+    """
+
+    def __init__(self, options: Mapping[str, Any] | None = None, cache: CacheArgument = None) -> None:
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"`storage_options` must be a dict of fsspec options, not {type(options).__name__}")
+        self._options = dict(options or {})
+        self._cache = cache if isinstance(cache, Cache | None) else Cache(cache)
+        self._remotes: dict[tuple[int, str], remote.Remote] = {}
+        self._first_seen: dict[StoredFile, StoredFile] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self._options, self._cache)
+
+    def _remote(self, url: str) -> remote.Remote:
+        key = (os.getpid(), remote.store_of(url))
+        if key not in self._remotes:
+            self._remotes[key] = remote.connect(url, self._options)
+        return self._remotes[key]
+
+    def find(self, paths: Sequence[str], ignore: Callable[[str], bool] = lambda _: False) -> list[StoredFile]:
+        """The files of checked `paths`, now. `ignore` picks, by URL, the files of a folder that are not data."""
+        return list_files(paths, self._remote, ignore)
+
+    def stat(self, url: str) -> StoredFile:
+        """One file, now. Its name is never taken for a pattern."""
+        file = local.stat_file(url) if is_local(url) else remote.wait(self._remote(url).stat(url))
+        if not file:
+            raise IsADirectoryError(f"{redact(url)} is a folder: give a file")
+        return file
+
+    def read(self, file: StoredFile, start: int, stop: int, meter: Meter) -> memoryview:
+        """Bytes `start` to `stop`, which must lie within the file."""
+        return self.read_ranges(file, [(start, stop)], meter)[0]
+
+    def read_ranges(self, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter) -> list[memoryview]:
+        if not ranges:
+            return []
+        if not is_local(file.url):
+            return remote.wait(self._download(self._remote(file.url), file, ranges, meter))
+        with meter.timed("fetch"):
+            buffers = local.read_ranges(file, ranges)
+        meter.count("bytes_fetched", sum(map(len, buffers)))
+        return buffers
+
+    async def _download(
+        self, store: remote.Remote, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter
+    ) -> list[memoryview]:
+        if not file.version:  # it comes from a moved index: hold it to the version that is there at the first read
+            if file not in self._first_seen:
+                now = await store.stat(file.url)
+                self._first_seen.setdefault(file, file._replace(version=now.version if now else ""))
+            file = self._first_seen[file]
+        return await download(store, self._cache, file, ranges, meter)
+
+    def map_fetched(
+        self,
+        work: Callable[[Request[Tag], list[memoryview]], Result],
+        requests: Iterable[Request[Tag]],
+        meter: Meter,
+        ahead_bytes: int,
+        *,
+        ramp: bool = True,
+    ) -> Generator[Result]:
+        """`work(request, the bytes of its ranges)` for each request, in order, with later ones under way.
+
+        `work` runs in the CPU pool, once the bytes are there. What is under way or waiting weighs at most
+        `ahead_bytes`, plus one request. With `ramp` it starts at one request and grows eightfold with each result
+        taken, so that a look at the first costs no more than that. Closing the iterator stops the downloads.
+        """
+        pending: deque[tuple[_Job[Result], int]] = deque()
+        held, window = 0, 1 if ramp else _MAX_REQUESTS
+        try:
+            for request in requests:
+                weight = max(request.result_bytes, sum(stop - start for start, stop in request.ranges))
+                pending.append((self._start(work, request, meter), weight))
+                held += weight
+                # Local reads have no latency to hide, and results that wait fall out of the CPU's caches.
+                most = 2 * thread_count() + 1 if is_local(request.file.url) else _MAX_REQUESTS
+                while len(pending) >= min(window, most) or (held > ahead_bytes and len(pending) > 1):
+                    yield pending[0][0].result()
+                    held -= pending.popleft()[1]
+                    window = min(window * _RAMP, _MAX_REQUESTS)
+            while pending:
+                yield pending[0][0].result()
+                pending.popleft()
+        finally:
+            for job, _ in pending:
+                job.cancel()
+
+    def _start(
+        self, work: Callable[[Request[Tag], list[memoryview]], Result], request: Request[Tag], meter: Meter
+    ) -> "_Job[Result]":
+        file, ranges, pool = request.file, request.ranges, cpu_pool()
+        if is_local(file.url) or not ranges:
+            return _Job(working=pool.submit(lambda: work(request, self.read_ranges(file, ranges, meter))))
+        store = self._remote(file.url)
+
+        async def fetch() -> Future[Result]:
+            return pool.submit(work, request, await self._download(store, file, ranges, meter))
+
+        return _Job(fetching=remote.start(fetch()))
+
+    def stream(
+        self, file: StoredFile, meter: Meter, ahead_bytes: int, start: int = 0, chunk_bytes: int = 4 << 20
+    ) -> Generator[memoryview]:
+        """The file from `start` to its end, in chunks."""
+        starts = range(start, file.size, chunk_bytes)
+        requests = (Request(file, [(first, min(first + chunk_bytes, file.size))], None) for first in starts)
+        return self.map_fetched(lambda _, buffers: buffers[0], requests, meter, ahead_bytes)
+
+    @contextmanager
+    def create(self, url: str) -> Iterator[pa.NativeFile]:
+        """A file to write, which appears only if the block ends well. A remote one is held in memory until then."""
+        if is_local(url):
+            with local.created(url) as handle:
+                yield handle
+        else:
+            buffer = pa.BufferOutputStream()
+            yield buffer
+            remote.wait(self._remote(url).put(url, memoryview(buffer.getvalue())))
+
+    def tree(self, folder: str) -> list[str]:
+        """Every file below `folder`, hidden ones too, as relative paths."""
+        return local.tree(folder) if is_local(folder) else remote.wait(self._remote(folder).tree(folder))
+
+    def move(self, folder: str, renames: Mapping[str, str]) -> None:
+        """Give files below `folder` new names."""
+        moves = [(f"{folder}/{old}", f"{folder}/{new}") for old, new in renames.items()]
+        if is_local(folder):
+            for old, new in moves:
+                os.replace(old, new)
+            local.remove(folder, list(renames))
+        else:
+            remote.wait(self._remote(folder).move(moves))
+
+    def remove(self, folder: str, names: Sequence[str]) -> None:
+        if is_local(folder):
+            local.remove(folder, names)
+        else:
+            remote.wait(self._remote(folder).remove([f"{folder}/{name}" for name in names]))
+
+
+@dataclass(frozen=True)
+class _Job(Generic[Result]):
+    """Work in the CPU pool, or a download that will put it there."""
+
+    working: Future[Result] | None = None
+    fetching: Future[Future[Result]] | None = None
+
+    def result(self) -> Result:
+        working = self.fetching.result() if self.fetching else self.working
+        assert working
+        return working.result()
+
+    def cancel(self) -> None:
+        for future in (self.fetching, self.working):
+            if future:
+                future.cancel()
