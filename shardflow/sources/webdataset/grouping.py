@@ -1,0 +1,128 @@
+"""From the files of a shard to its samples."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardflow.block import Batches, Columns, Indices, offsets_of
+from shardflow.errors import CorruptDataError
+from shardflow.sources.webdataset.headers import Members
+from shardflow.sources.webdataset.names import split_names, to_bytes, to_text
+from shardflow.sources.webdataset.samples import Samples
+
+_RESERVED = (b"__key__", b"__url__")
+
+
+def sample_files(members: Members, offset: int, fields: Collection[str] | None) -> pa.Table:
+    """A row for each file that belongs to a sample: `key`, `field`, the `start` and `end` of its entry in the shard,
+    its header's `checksum`, and its `data`, which is null unless the field is one of `fields`."""
+    kept, keys, suffixes = split_names(members.names)
+    encoded = pa.array(suffixes, pa.large_binary()).dictionary_encode()
+    names = [to_text(suffix).lower() for suffix in encoded.dictionary.to_pylist()]
+    wanted = np.array([fields is None or name in fields for name in names], np.bool_)[encoded.indices.to_numpy()]
+    return pa.table(
+        {
+            "key": pa.array(keys, pa.large_binary()),
+            "field": pa.array(map(to_bytes, names), pa.large_binary()).take(encoded.indices),
+            "start": members.starts[kept] + offset,
+            "end": members.ends[kept] + offset,
+            "checksum": members.checksums[kept],
+            "data": members.contents(kept, wanted),
+        }
+    )
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Sample i is the rows of `files` (see `sample_files`) from `offsets[i]` up to `offsets[i + 1]`."""
+
+    files: pa.Table
+    offsets: Indices
+
+    @property
+    def starts(self) -> Indices:
+        return np.asarray(self.files["start"].to_numpy()[self.offsets[:-1]])
+
+    @property
+    def keys(self) -> pa.ChunkedArray:
+        return self.files["key"].take(self.offsets[:-1])
+
+    def slice(self, start: int, stop: int) -> "Groups":
+        offsets = self.offsets[start : stop + 1]
+        return Groups(self.files[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def samples(self, urls: Sequence[tuple[str, int]], positions: Indices) -> Samples:
+        """`urls` are the shards that the samples come from, each with its count of them."""
+        files, offsets = self.files, self.offsets
+        if files["data"].null_count:
+            present = files["data"].is_valid().to_numpy()
+            files, offsets = files.filter(present), offsets_of(present)[offsets]
+        url_runs = [pa.repeat(pa.scalar(to_bytes(url), pa.large_binary()), count) for url, count in urls]
+        heads = pa.table({"__key__": self.keys, "__url__": pa.chunked_array(url_runs)})
+        return Samples(Columns(heads), Batches(Columns(files.select(["field", "data"])), offsets), positions)
+
+
+class Grouper:
+    """Gathers neighbouring files with one key into samples, in one pass over one shard."""
+
+    def __init__(self, url: str, on_bad_sample: Callable[[CorruptDataError], None]) -> None:
+        self._url = url
+        self._on_bad_sample = on_bad_sample
+        self._field_numbers = {name: number for number, name in enumerate(_RESERVED)}
+        self._seen: dict[bytes, int] = {}
+        self._unfinished: pa.Table | None = None
+
+    def add(self, files: pa.Table) -> Iterator[Groups]:
+        """The samples that these files complete. The last one waits, since the next files may belong to it."""
+        if not len(files):
+            return
+        if self._unfinished is not None:
+            files = pa.concat_tables([self._unfinished, files])
+        keys = files["key"]
+        offsets = np.append(0, np.flatnonzero(pc.not_equal(keys[1:], keys[:-1]).to_numpy()) + 1)
+        self._unfinished = files[offsets[-1] :]
+        if len(offsets) > 1:
+            yield from self._checked(Groups(files[: offsets[-1]], offsets))
+
+    def finish(self) -> Iterator[Groups]:
+        """The last sample, once the shard has ended as it should."""
+        if self._unfinished is not None:
+            yield from self._checked(Groups(self._unfinished, np.array([0, len(self._unfinished)])))
+
+    def _checked(self, groups: Groups) -> Iterator[Groups]:
+        encoded = groups.files["field"].combine_chunks().dictionary_encode()
+        known = self._field_numbers
+        numbers = np.array([known.setdefault(name, len(known)) for name in encoded.dictionary.to_pylist()])
+        numbers = numbers[encoded.indices.to_numpy()]
+        self._refuse_scattered(groups, np.bitwise_or.reduceat(1 << numbers % 63, groups.offsets[:-1]).tolist())
+
+        count = len(groups.offsets) - 1
+        owners = np.repeat(np.arange(count), np.diff(groups.offsets))
+        pairs = owners * len(known) + numbers
+        order = np.argsort(pairs, kind="stable")
+        repeats = np.append(order[1:][np.diff(pairs[order]) == 0], np.flatnonzero(numbers < len(_RESERVED)))
+        first = 0
+        for sample, row in sorted(dict(zip(owners[repeats].tolist(), repeats.tolist(), strict=True)).items()):
+            if first < sample:
+                yield groups.slice(first, sample)
+            first = sample + 1
+            key, field, start = (groups.files[name][row].as_py() for name in ("key", "field", "start"))
+            message = f"sample {to_text(key)!r} has field {to_text(field)!r} twice, at offset {start}"
+            self._on_bad_sample(CorruptDataError(f"{self._url} is corrupt: {message}"))
+        if first < count:
+            yield groups.slice(first, count)
+
+    def _refuse_scattered(self, groups: Groups, field_sets: Iterable[int]) -> None:
+        """A key that comes back with none of the fields that it had is one sample in pieces. With some of them, it is
+        another sample of the same name. `field_sets` are bit masks."""
+        seen = self._seen
+        for key, fields in zip(groups.keys.to_pylist(), field_sets, strict=True):
+            if not seen.setdefault(key, fields) & fields:
+                # No CorruptDataError: skipping would deliver the first pieces as if they were samples.
+                raise ValueError(
+                    f"{self._url}: the files of sample {to_text(key)!r} are not next to each other. "
+                    "Pack the shard in order of names, as `tar --sort=name` does"
+                )

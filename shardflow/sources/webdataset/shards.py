@@ -1,0 +1,99 @@
+"""Shards read from front to back, which is all that a tar with no index allows."""
+
+import logging
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice, tee
+from typing import Any, TypeVar
+
+from shardflow.errors import CorruptDataError
+from shardflow.meter import Meter
+from shardflow.sources.base import ReadOptions
+from shardflow.sources.webdataset.grouping import Grouper, Groups, sample_files
+from shardflow.sources.webdataset.headers import BLOCK
+from shardflow.sources.webdataset.tar import INFLATE_STEP, inflater_for, scan_stream, unpacked
+from shardflow.storage import Request, Storage, StoredFile
+
+Item = TypeVar("Item")
+
+_MIN_CHUNK_BYTES = 256 << 10
+_MAX_CHUNK_BYTES = 4 << 20
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ShardReader:
+    storage: Storage
+    fields: Collection[str] | None
+    skip: bool
+
+    def tolerate(self, error: CorruptDataError, meter: Meter, count: int = 1) -> None:
+        """Raise `error`, unless the user asked to skip corrupt data."""
+        if not self.skip:
+            raise error
+        _log.warning("Skipping corrupt data: %s", error)
+        meter.count("skipped", count)
+
+    def read(self, shards: Iterable[tuple[StoredFile, int]], options: ReadOptions) -> Generator[Iterator[Groups]]:
+        """For each shard and offset in its tar, the samples from there on. Fetching runs ahead across shards.
+
+        A shard's iterator is good until the next is drawn. It raises `CorruptDataError` where it cannot go on.
+        """
+        meter, size = options.meter, chunk_bytes(options.ahead_bytes)
+        to_fetch, to_scan = tee((file, offset, self._first_byte(file, offset, meter)) for file, offset in shards)
+        requests = (
+            Request(file, [(start, min(start + size, file.size))], None)
+            for file, _, first in to_fetch
+            for start in range(first, file.size, size)
+        )
+        fetched = self.storage.map_fetched(lambda _, buffers: buffers[0], requests, meter, options.ahead_bytes)
+        with closing(fetched):
+            chunks: Iterator[Any] = iter(())
+            for file, offset, first in to_scan:
+                for _ in chunks:  # what the shard before left unread
+                    pass
+                chunks = islice(fetched, len(range(first, file.size, size)))
+                tar = chunks if first else _after(unpacked(chunks, file.shown), offset)
+                yield self._samples(tar, file.shown, offset, lambda error: self.tolerate(error, meter))
+
+    def _first_byte(self, file: StoredFile, offset: int, meter: Meter) -> int:
+        """A compressed shard can be entered only at its start."""
+        return offset if offset and not inflater_for(*self.heads([file], BLOCK, meter)) else 0
+
+    def heads(self, files: Sequence[StoredFile], size: int, meter: Meter) -> list[bytes]:
+        """The first `size` bytes of each file, fetched side by side."""
+        requests = (Request(file, [(0, min(size, file.size))], None) for file in files)
+        heads = self.storage.map_fetched(lambda _, data: bytes(data[0]), requests, meter, size * len(files), ramp=False)
+        return list(heads)
+
+    def _samples(
+        self, tar: Iterable[Any], url: str, start: int, on_bad_sample: Callable[[CorruptDataError], None]
+    ) -> Iterator[Groups]:
+        grouper = Grouper(url, on_bad_sample)
+        for offset, members in scan_stream(tar, url, start):
+            yield from grouper.add(sample_files(members, offset, self.fields))
+        yield from grouper.finish()
+
+
+def chunk_bytes(ahead_bytes: int) -> int:
+    """How much to fetch and scan at a time. Whole steps make a damaged stream inflate equally far at every size."""
+    return min(max(ahead_bytes // 4, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES) // INFLATE_STEP * INFLATE_STEP
+
+
+def timed(items: Iterator[Item], meter: Meter) -> Iterator[Item]:
+    """`items`, with the time it takes to make each put down to the reader."""
+    while True:
+        with meter.timed("read_webdataset"):
+            item = next(items, None)
+        if item is None:
+            return
+        yield item
+
+
+def _after(chunks: Iterable[Any], offset: int) -> Iterator[Any]:
+    for chunk in chunks:
+        if offset < len(chunk):
+            yield chunk[offset:]
+        offset = max(0, offset - len(chunk))

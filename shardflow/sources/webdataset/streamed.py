@@ -1,0 +1,68 @@
+"""The source for shards with no index."""
+
+import hashlib
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing, suppress
+from functools import cached_property
+from itertools import tee
+
+import numpy as np
+
+from shardflow.block import Block
+from shardflow.errors import CorruptDataError
+from shardflow.meter import Meter
+from shardflow.sources.base import FileSource, ReadOptions
+from shardflow.sources.webdataset.headers import scan
+from shardflow.sources.webdataset.names import split_names
+from shardflow.sources.webdataset.shards import ShardReader, timed
+from shardflow.sources.webdataset.tar import join, unpacked
+from shardflow.storage import StoredFile
+
+_SHARD_SPAN = 1 << 42
+_PROBE_BYTES = 32 << 10
+_HEAD_BYTES = 2 << 10
+_MAX_HEADS = 32
+
+
+class StreamedShards(FileSource):
+    """A unit is a shard. A sample's position is its byte offset in the tar, above the shard's bound."""
+
+    counted = False
+    exact = False
+
+    def __init__(self, reader: ShardReader, shards: Sequence[StoredFile], meter: Meter) -> None:
+        self.shards = shards
+        self.bounds = np.arange(len(shards) + 1) * _SHARD_SPAN
+        self.files = np.arange(len(shards))
+        self.revision = hashlib.sha256(repr([(s.shown, s.size, s.version) for s in shards]).encode()).hexdigest()
+        self._reader = reader
+        self._meter = meter
+
+    def read(self, spans: Iterable[range], options: ReadOptions) -> Generator[Block]:
+        to_read, to_label = tee(divmod(span.start, _SHARD_SPAN) for span in spans)
+        with closing(self._reader.read(((self.shards[unit], offset) for unit, offset in to_read), options)) as shards:
+            for (unit, _), shard in zip(to_label, shards, strict=True):
+                try:
+                    for groups in timed(shard, options.meter):
+                        positions = groups.starts + unit * _SHARD_SPAN
+                        yield groups.samples([(self.shards[unit].shown, len(positions))], positions)
+                except CorruptDataError as error:
+                    self._reader.tolerate(error, options.meter)
+
+    @cached_property
+    def record_bytes(self) -> int:  # type: ignore[override]
+        """Judged by the first samples of the first shard."""
+        shard = self.shards[0]
+        [head] = self._reader.heads([shard], _PROBE_BYTES, self._meter)
+        with suppress(CorruptDataError, StopIteration):  # reading will report it
+            members = scan(join([next(unpacked([head], shard.shown))]))
+            samples = len(set(split_names(members.names)[1].tolist()))
+            return members.stop // max(1, samples) or _PROBE_BYTES
+        return _PROBE_BYTES
+
+    @cached_property
+    def fingerprint(self) -> list[tuple[str, str]]:  # type: ignore[override]
+        """A tar has no footer to hash, and its size is rounded. So the first few shards also show how they begin."""
+        heads = self._reader.heads(self.shards[:_MAX_HEADS], _HEAD_BYTES, self._meter)
+        digests = (f", head {hashlib.sha256(head).hexdigest()[:12]}" for head in heads)
+        return [(shard.name, f"{shard.size} bytes{next(digests, '')}") for shard in self.shards]

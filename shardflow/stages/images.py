@@ -1,0 +1,92 @@
+"""Encoded images to RGB pixels."""
+
+import io
+from typing import Any, TypeAlias
+
+import numpy as np
+import simplejpeg
+import torch
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
+
+from shardflow.errors import CorruptDataError
+
+Pixels: TypeAlias = NDArray[np.uint8]
+
+MAX_PIXELS = 1 << 27
+
+EXTENSIONS = frozenset(
+    """apng avif blp bmp bw cur dcx dds dib fit fits flc fli ftc ftu gbr gif icb icns ico iim im j2c j2k jfif jp2 jpc
+    jpe jpeg jpf jpg jpx msp pbm pcd pcx pgm png pnm ppm psd pxr ras rgb rgba sgi tga tif tiff vda vst webp xbm
+    xpm""".split()  # noqa: SIM905
+)
+
+
+def decode_image(data: bytes, kind: str, size: int | None) -> Any:
+    """An RGB image, whatever its format and mode: a Pillow image, or uint8 as a HWC array or a CHW tensor."""
+    pixels = _decode_jpeg(data, size)
+    if pixels is None:
+        image = _decode_with_pillow(data)
+        if kind == "pil" and size is None:
+            return image
+        pixels = np.array(image)
+    if size is not None:
+        pixels = _resized_centre(pixels, size)
+    if kind == "pil":
+        return Image.fromarray(pixels)
+    return torch.from_numpy(pixels.transpose(2, 0, 1).copy()) if kind == "torch" else pixels
+
+
+def _decode_jpeg(data: bytes, size: int | None) -> Pixels | None:
+    """None for what is left to Pillow: other formats, CMYK, and JPEGs with flaws, some of which it can read."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    try:
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    _check_pixels(width, height)
+    if colorspace in ("CMYK", "YCCK"):
+        return None
+    # Decoding at a half, a quarter or an eighth saves most of the work, but blurs and aliases: the last factor of two
+    # is left to the resize. The decoder's other ratios are slower than none.
+    shrink = next((factor for factor in (8, 4, 2) if size and min(height, width) >= 2 * size * factor), None)
+    least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink else {}
+    try:
+        pixels = np.asarray(simplejpeg.decode_jpeg(data, **least))
+    except ValueError:
+        return None
+    # The decoder rounds the size up, so the centre is found from the true one.
+    return pixels[_centre(height, width, shrink)] if shrink else pixels
+
+
+def _decode_with_pillow(data: bytes) -> Image.Image:
+    Image.init()
+    try:
+        # Pillow would hand PostScript to Ghostscript, whatever the file is called.
+        image = Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name != "EPS"])
+    except UnidentifiedImageError:
+        raise CorruptDataError(f"not an image in a known format (it starts with {data[:12]!r})") from None
+    _check_pixels(*image.size)
+    return image.convert("RGB")
+
+
+def _check_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"the image has {width} x {height} pixels, and the limit is {MAX_PIXELS:,}")
+
+
+def _centre(height: int, width: int, shrink: int = 1) -> tuple[slice, slice]:
+    side = min(height, width)
+    top, left, side = (round(length / shrink) for length in ((height - side) // 2, (width - side) // 2, side))
+    return slice(top, top + side), slice(left, left + side)
+
+
+def _resized_centre(pixels: Pixels, size: int) -> Pixels:
+    """The central square, resized as Pillow's antialiased bilinear filter does, five times as fast."""
+    # torch's vectorised kernel wants dense channels-last uint8, and NumPy makes that copy faster than torch.
+    square = torch.from_numpy(np.ascontiguousarray(pixels[_centre(*pixels.shape[:2])]))
+    resized = torch.nn.functional.interpolate(
+        square[None].permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True
+    )
+    return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy())
