@@ -51,24 +51,16 @@ def _walk(folder: str, root: str) -> Iterator[StoredFile]:
             yield _stored(entry.path, entry.stat(), root)
 
 
-@contextmanager
-def opened(file: StoredFile) -> Iterator[pa.NativeFile]:
-    """The file, open. Leaving the block raises if it is not the listed file, so that no changed bytes get out."""
+def open_file(file: StoredFile) -> pa.NativeFile:
     try:
-        handle = pa.OSFile(os.fsencode(file.url))
+        return pa.OSFile(os.fsencode(file.url))
     except FileNotFoundError:
         raise file.changed("is gone") from None
-    with handle:
-        try:
-            yield handle
-        except Exception:
-            check_unchanged(file, handle)
-            raise
-        check_unchanged(file, handle)
 
 
-def check_unchanged(file: StoredFile, handle: pa.NativeFile) -> None:
-    status = os.fstat(handle.fileno())
+def check_unchanged(file: StoredFile, descriptor: int) -> None:
+    """Call it after reading, so that no changed bytes get out."""
+    status = os.fstat(descriptor)
     if status.st_size != file.size:
         raise file.changed(f"has {status.st_size} bytes, not {file.size}") from None
     # The change time is left out: a chmod or a new hard link moves it too.
@@ -78,11 +70,12 @@ def check_unchanged(file: StoredFile, handle: pa.NativeFile) -> None:
 
 def read_ranges(file: StoredFile, ranges: Sequence[ByteRange]) -> list[memoryview]:
     buffers = [allocate(stop - start) for start, stop in ranges]
-    with opened(file) as handle:
+    with open_file(file) as handle:
         for (start, stop), buffer in zip(ranges, buffers, strict=True):
             handle.seek(start)
             if handle.readinto(buffer) != stop - start:
                 raise file.changed(f"ends before byte {stop}")
+        check_unchanged(file, handle.fileno())
     return buffers
 
 

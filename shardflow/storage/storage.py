@@ -4,8 +4,9 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ from shardflow.storage.cache import Cache, CacheArgument
 from shardflow.storage.download import download
 from shardflow.storage.file import ByteRange, StoredFile
 from shardflow.storage.listing import list_files
+from shardflow.storage.ranged import Held, RangedFile, Streamed
 from shardflow.storage.urls import is_local, redact
 from shardflow.threads import cpu_pool, thread_count
 
@@ -151,6 +153,49 @@ class Storage:
         starts = range(start, file.size, chunk_bytes)
         requests = (Request(file, [(first, min(first + chunk_bytes, file.size))], None) for first in starts)
         return self.map_fetched(lambda _, buffers: buffers[0], requests, meter, ahead_bytes)
+
+    @contextmanager
+    def open(
+        self,
+        file: StoredFile,
+        ranges: Sequence[ByteRange],
+        meter: Meter,
+        *,
+        held: Sequence[memoryview] = (),
+        ahead_bytes: int = 0,
+        ramp: bool = False,
+    ) -> Iterator[tuple[pa.NativeFile, Callable[[], None]]]:
+        """The file for Arrow to read `ranges` of, each front to back, and a check to call before trusting what it read.
+
+        A remote file is served from `held`, the bytes of the ranges, or else streamed within `ahead_bytes`.
+        Arrow must not read it from its own threads, which can hang the interpreter's exit.
+        """
+        total = sum(stop - start for start, stop in ranges)
+        if is_local(file.url):
+            with local.open_file(file) as handle:
+                meter.count("bytes_fetched", total)
+                yield handle, partial(local.check_unchanged, file, handle.fileno())
+            return
+        store = self._remote(file.url)
+
+        def fetch(piece: ByteRange) -> Future[list[memoryview]]:
+            return remote.start(self._download(store, file, [piece], meter))
+
+        parts: list[Held | Streamed]
+        if held:
+            parts = [Held(start, data) for (start, _), data in zip(ranges, held, strict=True)]
+        else:
+            parts = [
+                Streamed(fetch, (start, stop), ahead_bytes * (stop - start) // total, ramp) for start, stop in ranges
+            ]
+        ranged = RangedFile(file.size, parts, lambda start, stop: self.read(file, start, stop, meter))
+
+        def check() -> None:
+            if ranged.error:
+                raise ranged.error from None
+
+        with closing(ranged):
+            yield pa.PythonFile(ranged, "r"), check
 
     @contextmanager
     def create(self, url: str) -> Iterator[pa.NativeFile]:
