@@ -1,30 +1,25 @@
 """The `decode` stage."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from shardflow import threads
-from shardflow.block import Block, Objects, concat
+from shardflow.block import Block, Objects
 from shardflow.errors import CorruptDataError
+from shardflow.sources.webdataset.samples import Samples
 from shardflow.stages.base import RecordStage
-from shardflow.stages.decoders import decoder_for
+from shardflow.stages.decoders import Decoder, decoder_for
 
 _IMAGE_KINDS = ("pil", "numpy", "torch")
-_TASK_RECORDS = 4
-_BLOCK_BYTES = 8 << 20
+_TASKS_A_THREAD = 8
 
 _log = logging.getLogger(__name__)
-
-
-class _Recipe(NamedTuple):
-    """What to do with a record that has certain fields."""
-
-    steps: tuple[tuple[str, Callable[[bytes], Any]], ...]
-    heavy: bool
 
 
 class Decode(RecordStage):
@@ -56,69 +51,66 @@ class Decode(RecordStage):
         extras = ", allow_pickle=True" * self.allow_pickle + ", on_error='skip'" * (self.on_error == "skip")
         return f"decode(image={self.image!r}, size={self.size}{extras})"
 
-    def apply(self, block: Block) -> Iterator[Block]:
-        records = Objects(block.records(), block.positions)
-        recipes = self._recipes(records.items)
-        if any(recipe.heavy for recipe in recipes.values()):
-            starts = range(0, len(records), _TASK_RECORDS)
-            tasks = (records.slice(start, min(start + _TASK_RECORDS, len(records))) for start in starts)
-            run: Any = threads.map_ahead if threads.thread_count() > 1 else map
-            results = run(lambda task: self._decode(task, recipes), tasks)
-        else:
-            results = [self._decode(records, recipes)]
-        held: list[Block] = []
-        held_bytes = 0
-        for decoded, error in results:
-            held.append(decoded)
-            held_bytes += decoded.nbytes
-            if error or held_bytes >= _BLOCK_BYTES:
-                yield concat(held)
-                held, held_bytes = [], 0
-            if error:
-                raise error
-        if held:
-            yield concat(held)
+    def pays_to_send(self, block: Block) -> bool:
+        """Whether a worker would save this process any time. Labels and JSON decode faster than they travel."""
+        return not isinstance(block, Samples) or _is_heavy(self._decoders(block.fields))
 
-    def _recipes(self, records: list[Any]) -> dict[tuple[Any, ...], _Recipe]:
+    def apply(self, block: Block) -> Iterator[Block]:
+        records = self._decode_by_field(block) if isinstance(block, Samples) else None
+        if records is None:
+            records = self._decode_by_record(block.records())
+        decoded = Objects(records, block.positions)
+        yield decoded if self.one_to_one else decoded.take(np.flatnonzero([item is not None for item in records]))
+
+    def _decoders(self, fields: Iterable[Any]) -> dict[str, Decoder]:
+        names = (field for field in fields if isinstance(field, str) and not field.startswith("__"))
+        return {name: found for name in names if (found := decoder_for(name, self.image, self.size, self.allow_pickle))}
+
+    def _decode_by_field(self, block: Samples) -> list[Any] | None:
+        """The quick way for light fields. None if there are others, or if a sample is at fault and must be found."""
+        decoders = self._decoders(block.fields)
+        if not _is_heavy(decoders):
+            with suppress(Exception):
+                return block.records({field: decoder.decode for field, decoder in decoders.items()})
+        return None
+
+    def _decode_by_record(self, records: list[Any]) -> list[Any]:
         for kind in set(map(type, records)):
             if not issubclass(kind, Mapping):
                 raise TypeError(
                     f"decode needs dict records, such as {{'jpg': b'...'}}, and got a {kind.__name__}; "
                     "put it before batch, and before any map that takes samples apart"
                 )
-        layouts = set(map(tuple, records))
-        return {fields: _recipe(fields, self.image, self.size, self.allow_pickle) for fields in layouts}
+        decoders = self._decoders(set(chain.from_iterable(records)))
+        decode = partial(self._decode_record, decoders)
+        if threads.thread_count() == 1 or len(records) <= 1 or not _is_heavy(decoders):
+            return list(map(decode, records))
+        step = len(records) // (_TASKS_A_THREAD * threads.thread_count()) + 1
+        tasks = (records[start : start + step] for start in range(0, len(records), step))
+        return list(chain.from_iterable(threads.cpu_pool().map(lambda task: list(map(decode, task)), tasks)))
 
-    def _decode(self, block: Objects, recipes: dict[tuple[Any, ...], _Recipe]) -> tuple[Block, Exception | None]:
-        """The records up to the first error, and that error."""
-        records = list(map(dict, block.items))  # the originals may be the user's
-        bad = []
-        for number, record in enumerate(records):
-            for field, decode in recipes[tuple(record)].steps:
-                data = record[field]
-                if type(data) is not bytes and (data := _as_bytes(data)) is None:
-                    continue
-                try:
-                    record[field] = decode(data)
-                except (ImportError, MemoryError):  # no fault of the data
-                    raise
-                except Exception as cause:  # parsers raise every kind of error on bad bytes
-                    error = _describe(record, field, cause)
-                    if self.on_error == "raise":
-                        return Objects(records, block.positions).slice(0, number), error
-                    _log.warning("Skipping a sample: %s", error)
-                    bad.append(number)
-                    break
-        decoded = Objects(records, block.positions)
-        return decoded.take(np.delete(np.arange(len(records)), bad)) if bad else decoded, None
+    def _decode_record(self, decoders: Mapping[str, Decoder], record: Mapping[Any, Any]) -> dict[Any, Any] | None:
+        """None for a record that is skipped."""
+        decoded = dict(record)  # the original may be the user's
+        for field, value in record.items():
+            if field not in decoders or (data := value if type(value) is bytes else _as_bytes(value)) is None:
+                continue
+            try:
+                decoded[field] = decoders[field].decode(data)
+            except (ImportError, MemoryError):  # no fault of the data
+                raise
+            except Exception as cause:  # parsers raise every kind of error on bad bytes
+                fault = f"cannot decode field {field!r} of {_describe(record)}: {cause}"
+                if self.on_error == "raise":
+                    remedy = "Repair it, leave the field out, or pass on_error='skip'"
+                    raise CorruptDataError(f"decode: {fault}. {remedy}") from cause
+                _log.warning("Skipping a sample: %s", fault)
+                return None
+        return decoded
 
 
-@lru_cache(maxsize=256)
-def _recipe(fields: tuple[Any, ...], image: str, size: int | None, allow_pickle: bool) -> _Recipe:
-    names = [field for field in fields if isinstance(field, str) and not field.startswith("__")]
-    decoders = {name: decoder for name in names if (decoder := decoder_for(name, image, size, allow_pickle))}
-    steps = tuple((name, decoder.decode) for name, decoder in decoders.items())
-    return _Recipe(steps, any(decoder.heavy for decoder in decoders.values()))
+def _is_heavy(decoders: Mapping[str, Decoder]) -> bool:
+    return any(decoder.heavy for decoder in decoders.values())
 
 
 def _as_bytes(value: Any) -> bytes | None:
@@ -127,12 +119,6 @@ def _as_bytes(value: Any) -> bytes | None:
     return bytes(value) if isinstance(value, bytes | bytearray | memoryview) else None
 
 
-def _describe(record: dict[str, Any], field: str, cause: Exception) -> CorruptDataError:
+def _describe(record: Mapping[Any, Any]) -> str:
     sample = f"sample {record['__key__']!r}" if "__key__" in record else "a record"
-    shard = f" in {record['__url__']}" if "__url__" in record else ""
-    error = CorruptDataError(
-        f"decode: cannot decode field {field!r} of {sample}{shard}: {cause}. "
-        "Repair it, leave the field out, or pass on_error='skip'"
-    )
-    error.__cause__ = cause
-    return error
+    return f"{sample} in {record['__url__']}" if "__url__" in record else sample

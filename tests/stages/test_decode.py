@@ -190,25 +190,19 @@ def test_input_past_a_limit_is_refused_before_it_is_unpacked(monkeypatch):
 
 @pytest.mark.parametrize("thread_count", [1, 2])
 @pytest.mark.parametrize(("field", "good"), [("cls", b"1"), ("jpg", picture())], ids=["light", "heavy"])
-def test_records_keep_order_and_positions_up_to_an_error_or_around_a_skip(monkeypatch, thread_count, field, good):
+def test_the_first_bad_record_is_reported_and_skipping_keeps_order_and_positions(
+    monkeypatch, thread_count, field, good
+):
     monkeypatch.setattr(threads, "thread_count", lambda: thread_count)
-    block = Objects([{"n": n, field: b"?" if n in (13, 20) else good} for n in range(30)], np.arange(30) * 2)
-    delivered = []
-    with pytest.raises(CorruptDataError):
-        for part in Decode().apply(block):
-            delivered += [record["n"] for record in part.records()]
-    assert delivered == list(range(13))
+    block = Objects(
+        [{"__key__": n, "n": n, field: b"?" if n in (13, 20) else good} for n in range(30)], np.arange(30) * 2
+    )
+    with pytest.raises(CorruptDataError, match="sample 13"):
+        list(Decode().apply(block))
     kept = concat(list(Decode(on_error="skip").apply(block)))
     assert [record["n"] for record in kept.records()] == [n for n in range(30) if n not in (13, 20)]
     assert kept.positions.tolist() == [2 * record["n"] for record in kept.records()]
     assert Decode().one_to_one and not Decode(on_error="skip").one_to_one
-
-
-def test_small_files_of_large_images_come_out_in_bounded_blocks():
-    out = io.BytesIO()
-    Image.new("1", (600, 600)).save(out, "PNG")
-    sizes = [len(block) for block in Decode("numpy").apply(Objects([{"png": out.getvalue()}] * 40))]
-    assert sum(sizes) == 40 and max(sizes) <= 12
 
 
 def test_any_dict_records_decode_and_the_originals_are_untouched():

@@ -86,7 +86,7 @@ class WebDatasetFiles(IndexableFiles):
     def build_index(self, progress: Progress) -> Index:
         """Corrupt data is always an error here: an index that left it out would hide the loss from every later run."""
         shards, options = self._find(), ReadOptions()
-        reader = ShardReader(self.storage, fields=(), skip=False)
+        reader = ShardReader(self.storage, fields=None, skip=False)
         compressed = [inflater_for(head) is not None for head in reader.heads(shards, BLOCK, options.meter)]
         rows = []
         with closing(reader.read(((shard, 0) for shard in shards), options)) as streams:

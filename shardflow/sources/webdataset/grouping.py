@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shardflow.block import Batches, Columns, Indices, offsets_of
 from shardflow.errors import CorruptDataError
+from shardflow.sources.webdataset import slots
 from shardflow.sources.webdataset.headers import Members
 from shardflow.sources.webdataset.names import split_names, to_bytes, to_text
 from shardflow.sources.webdataset.samples import Samples
@@ -16,23 +19,26 @@ from shardflow.sources.webdataset.samples import Samples
 _RESERVED = (b"__key__", b"__url__")
 
 
-def sample_files(members: Members, offset: int, fields: Collection[str] | None) -> pa.Table:
-    """A row for each file that belongs to a sample: `key`, `field`, the `start` and `end` of its entry in the shard,
-    its header's `checksum`, and its `data`, which is null unless the field is one of `fields`."""
+def sample_files(members: Members, offset: int) -> pa.Table:
+    """A row for each file that belongs to a sample. `start` and `end` are those of its entry in the shard."""
     kept, keys, suffixes = split_names(members.names)
     encoded = pa.array(suffixes, pa.large_binary()).dictionary_encode()
-    names = [to_text(suffix).lower() for suffix in encoded.dictionary.to_pylist()]
-    wanted = np.array([fields is None or name in fields for name in names], np.bool_)[encoded.indices.to_numpy()]
+    lowered = [to_bytes(to_text(suffix).lower()) for suffix in encoded.dictionary.to_pylist()]
     return pa.table(
         {
             "key": pa.array(keys, pa.large_binary()),
-            "field": pa.array(map(to_bytes, names), pa.large_binary()).take(encoded.indices),
+            "field": pa.array(lowered, pa.large_binary()).dictionary_encode().take(encoded.indices),
             "start": members.starts[kept] + offset,
             "end": members.ends[kept] + offset,
             "checksum": members.checksums[kept],
-            "data": members.contents(kept, wanted),
+            "data": slots.over(members.buffer, members.data_starts[kept], members.sizes[kept]),
         }
     )
+
+
+def is_wanted(files: pa.Table, fields: Collection[str]) -> NDArray[np.bool_]:
+    """Whether each row's `field` is one of `fields`."""
+    return np.array(pc.is_in(files["field"], pa.array(map(to_bytes, fields), pa.large_binary())))
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Groups:
     def starts(self) -> Indices:
         return np.asarray(self.files["start"].to_numpy()[self.offsets[:-1]])
 
-    @property
+    @cached_property
     def keys(self) -> pa.ChunkedArray:
         return self.files["key"].take(self.offsets[:-1])
 
@@ -54,15 +60,16 @@ class Groups:
         offsets = self.offsets[start : stop + 1]
         return Groups(self.files[offsets[0] : offsets[-1]], offsets - offsets[0])
 
-    def samples(self, urls: Sequence[tuple[str, int]], positions: Indices) -> Samples:
+    def samples(self, urls: Sequence[tuple[str, int]], positions: Indices, fields: Collection[str] | None) -> Samples:
         """`urls` are the shards that the samples come from, each with its count of them."""
-        files, offsets = self.files, self.offsets
-        if files["data"].null_count:
-            present = files["data"].is_valid().to_numpy()
-            files, offsets = files.filter(present), offsets_of(present)[offsets]
-        url_runs = [pa.repeat(pa.scalar(to_bytes(url), pa.large_binary()), count) for url, count in urls]
-        heads = pa.table({"__key__": self.keys, "__url__": pa.chunked_array(url_runs)})
-        return Samples(Columns(heads), Batches(Columns(files.select(["field", "data"])), offsets), positions)
+        files, offsets = self.files.select(["field", "data"]), self.offsets
+        if fields is not None:
+            wanted = is_wanted(files, fields)
+            files, offsets = files.filter(wanted), offsets_of(wanted)[offsets]
+        names = pa.array([to_bytes(url) for url, _ in urls], pa.large_binary()).dictionary_encode()
+        shards = np.repeat(np.arange(len(urls)), [count for _, count in urls])
+        heads = pa.table({"__key__": self.keys, "__url__": names.take(shards)})
+        return Samples(Columns(heads), Batches(Columns(files), offsets), positions)
 
 
 class Grouper:
@@ -75,25 +82,23 @@ class Grouper:
         self._seen: dict[bytes, int] = {}
         self._unfinished: pa.Table | None = None
 
-    def add(self, files: pa.Table) -> Iterator[Groups]:
-        """The samples that these files complete. The last one waits, since the next files may belong to it."""
+    def add(self, files: pa.Table, is_last: bool) -> Iterator[Groups]:
+        """The samples that these files complete. One waits until `is_last`, since later files may belong to it."""
+        if self._unfinished is not None:
+            # Without the test, a long run of files that belong to no sample would pile up empty chunks.
+            files = pa.concat_tables([self._unfinished, files]) if len(files) else self._unfinished
         if not len(files):
             return
-        if self._unfinished is not None:
-            files = pa.concat_tables([self._unfinished, files])
         keys = files["key"]
         offsets = np.append(0, np.flatnonzero(pc.not_equal(keys[1:], keys[:-1]).to_numpy()) + 1)
+        if is_last:
+            offsets = np.append(offsets, len(files))
         self._unfinished = files[offsets[-1] :]
         if len(offsets) > 1:
             yield from self._checked(Groups(files[: offsets[-1]], offsets))
 
-    def finish(self) -> Iterator[Groups]:
-        """The last sample, once the shard has ended as it should."""
-        if self._unfinished is not None:
-            yield from self._checked(Groups(self._unfinished, np.array([0, len(self._unfinished)])))
-
     def _checked(self, groups: Groups) -> Iterator[Groups]:
-        encoded = groups.files["field"].combine_chunks().dictionary_encode()
+        encoded = groups.files["field"].combine_chunks()
         known = self._field_numbers
         numbers = np.array([known.setdefault(name, len(known)) for name in encoded.dictionary.to_pylist()])
         numbers = numbers[encoded.indices.to_numpy()]
@@ -119,7 +124,7 @@ class Grouper:
         """A key that comes back with none of the fields that it had is one sample in pieces. With some of them, it is
         another sample of the same name. `field_sets` are bit masks."""
         seen = self._seen
-        for key, fields in zip(groups.keys.to_pylist(), field_sets, strict=True):
+        for key, fields in zip(groups.keys.to_numpy().tolist(), field_sets, strict=True):
             if not seen.setdefault(key, fields) & fields:
                 # No CorruptDataError: skipping would deliver the first pieces as if they were samples.
                 raise ValueError(

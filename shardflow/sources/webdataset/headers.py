@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardflow.block import Indices
+from shardflow.sources.webdataset import slots
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Names: TypeAlias = NDArray[np.bytes_]
@@ -63,10 +63,6 @@ class Members:
     def ends(self) -> Indices:
         return self.data_starts + self.sizes + -self.sizes % BLOCK
 
-    def contents(self, which: Indices, wanted: NDArray[np.bool_] | None = None) -> pa.LargeBinaryArray:
-        """A copy of these files' bytes, so that the buffer can go. Null for those not `wanted`."""
-        return _gather(self.buffer, self.data_starts[which], self.sizes[which], None if wanted is None else ~wanted)
-
 
 def scan(buffer: Bytes) -> Members:
     """The files in `buffer`, which begins at a header."""
@@ -97,9 +93,8 @@ def scan(buffer: Bytes) -> Members:
 
 def _valid_headers(blocks: Bytes) -> tuple[Indices, Bytes, Indices, Indices]:
     """The offset, bytes, size field and checksum of every block that is a well-formed header."""
-    # A checksum starts with an octal digit or a space, which rules out nearly all data at four bytes a block.
-    lead = blocks.view("<u4")[:, _CHECKSUM.start // 4]
-    candidates = np.flatnonzero(lead & 0xC8C8C8E8 == 0x20)
+    # A checksum starts with three octal digits or spaces, which rules out nearly all data at four bytes a block.
+    candidates = np.flatnonzero(blocks.view("<u4")[:, _CHECKSUM.start // 4] & 0xE8E8E8 == 0x202020)
     headers = blocks.take(candidates, axis=0)
     stated = _numbers(headers[:, _CHECKSUM])
     headers[:, _CHECKSUM] = ord(" ")
@@ -116,7 +111,7 @@ def _valid_headers(blocks: Bytes) -> tuple[Indices, Bytes, Indices, Indices]:
 
 def _numbers(fields: Bytes) -> Indices:
     """Each row as an octal or GNU base-256 number, or -1 if it is neither."""
-    columns = np.ascontiguousarray(fields.T)
+    columns = fields.copy().T.copy()  # transposing rows 512 bytes apart would thrash the cache
     digits = columns - np.uint8(ord("0"))
     in_text = columns != 0
     for place in range(1, len(columns)):
@@ -172,10 +167,10 @@ def _read_overrides(buffer: Bytes, offsets: Indices, kinds: Bytes, sizes: Indice
     sizes = np.minimum(sizes, np.append(offsets[1:], len(buffer)) - starts)
     overrides = {}
     if len(long := np.flatnonzero(kinds == ord("L"))):
-        paths = _gather(buffer, starts[long], sizes[long]).to_pylist()
+        paths = slots.values(slots.over(buffer, starts[long], sizes[long])).to_pylist()
         overrides = {offset: {b"path": path} for offset, path in zip(offsets[long].tolist(), paths, strict=True)}
     if len(pax := np.flatnonzero(_IS_PAX[kinds])):
-        bodies = _gather(buffer, starts[pax], sizes[pax])
+        bodies = slots.values(slots.over(buffer, starts[pax], sizes[pax]))
         # Most PAX headers hold only times.
         matters = pc.match_substring_regex(bodies, r" (path=|size=|GNU\.sparse\.)")
         where = offsets[pax][matters.to_numpy(zero_copy_only=False)].tolist()
@@ -232,13 +227,3 @@ def _texts(fields: Bytes) -> Names:
     if np.strings.str_len(texts).sum() != np.count_nonzero(fields):
         fields *= np.logical_and.accumulate(fields != 0, axis=1)
     return texts
-
-
-def _gather(
-    buffer: Bytes, starts: Indices, sizes: Indices, nulls: NDArray[np.bool_] | None = None
-) -> pa.LargeBinaryArray:
-    """Copies of ranges that rise and do not overlap: every other value of an array laid over the buffer."""
-    edges = np.zeros(2 * len(starts) + 1, np.int64)
-    edges[1::2], edges[2::2] = starts, starts + sizes
-    pieces = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), pa.py_buffer(buffer)])
-    return pieces.take(pa.array(np.arange(1, len(edges), 2), mask=nulls))

@@ -106,13 +106,14 @@ class IndexedShards(FileSource):
         """Whole entries of any tars, laid end to end, scan like one tar."""
         pieces = [piece for piece, _ in parts]
         members = scan(join([data for _, data in parts]))
-        files = sample_files(members, 0, self._reader.fields)
+        files = sample_files(members, 0)
         ends = np.cumsum(np.concatenate([piece.layout.ends - piece.layout.starts for piece in pieces]))
         checksums = np.concatenate([piece.layout.checksums for piece in pieces])
         if np.array_equal(files["end"], ends) and np.array_equal(files["checksum"], checksums):
             offsets = offsets_of(np.concatenate([np.diff(piece.layout.offsets) for piece in pieces]))
             urls = [(self._shards[piece.shard].shown, len(piece.positions)) for piece in pieces]
-            yield Groups(files, offsets).samples(urls, np.concatenate([piece.positions for piece in pieces]))
+            positions = np.concatenate([piece.positions for piece in pieces])
+            yield Groups(files, offsets).samples(urls, positions, self._reader.fields)
         elif len(parts) > 1 or len(pieces[0].positions) > 1:
             for half in _halves(parts):  # down to the samples at fault
                 yield from self._assemble(half, meter)
@@ -149,7 +150,7 @@ class IndexedShards(FileSource):
             positions = np.arange(count) + first + done
             here, wanted = np.split(wanted, [wanted.searchsorted(positions[-1], "right")])
             if len(here):
-                samples = groups.samples([(file.shown, count)], positions)
+                samples = groups.samples([(file.shown, count)], positions, self._reader.fields)
                 yield samples if len(here) == count else samples.take(here - positions[0])
             if not len(wanted):
                 return

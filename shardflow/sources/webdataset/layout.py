@@ -7,14 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardflow import arrow
 from shardflow.block import Indices, expand_runs, offsets_of
-from shardflow.sources.webdataset.grouping import Groups
+from shardflow.sources.webdataset.grouping import Groups, is_wanted
 from shardflow.sources.webdataset.headers import BLOCK
-from shardflow.sources.webdataset.names import to_bytes
 
 _UNIT_BYTES = 1 << 20
 
@@ -44,7 +42,7 @@ def describe_shard(shard: Iterable[Groups], compressed: bool) -> dict[str, Any]:
     digest.update(checksums.astype("<i8").tobytes())
     layout = pa.table(
         {
-            "field": files["field"].dictionary_encode(),
+            "field": files["field"],
             "begins_sample": np.isin(np.arange(len(files)), firsts),
             "blocks_before": (starts - np.append(0, ends[:-1])) // BLOCK,
             "blocks": ((ends - starts) // BLOCK).astype(np.uint32),
@@ -84,7 +82,7 @@ class Layout:
         offsets = np.append(np.flatnonzero(table["begins_sample"].to_numpy()), len(table))
         if fields is None:
             return cls(offsets, starts, ends, checksums)
-        kept = pc.is_in(table["field"], pa.array(map(to_bytes, fields), pa.large_binary())).to_numpy().copy()
+        kept = is_wanted(table, fields)
         kept[offsets[:-1]] |= ~np.logical_or.reduceat(kept, offsets[:-1])
         return cls(offsets_of(kept)[offsets], starts[kept], ends[kept], checksums[kept])
 

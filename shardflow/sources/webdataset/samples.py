@@ -1,7 +1,6 @@
 """The block that holds WebDataset samples until Python needs them."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardflow.block import Batches, Block, Columns, Indices, joined_positions
+from shardflow.sources.webdataset import slots
 from shardflow.sources.webdataset.names import to_bytes, to_text
 
 
@@ -16,7 +16,7 @@ class Samples(Block):
     """Dicts of bytes, as rows of `heads` (`__key__`, `__url__`) and a run of `files` rows (`field`, `data`) for each.
 
     Samples need not have the same fields, so a column for each field would not do. Names are kept as bytes, since
-    those in a tar need not be UTF-8.
+    those in a tar need not be UTF-8. `data` holds slots (see `slots`), which point into the buffer that was read.
     """
 
     def __init__(self, heads: Columns, files: Batches, positions: Indices | None) -> None:
@@ -31,32 +31,37 @@ class Samples(Block):
     def nbytes(self) -> int:
         return self.heads.nbytes + self.files.nbytes
 
-    def records(self) -> list[Any]:
+    @property
+    def fields(self) -> list[str]:
+        """The fields that these samples, or others read with them, have."""
+        return _distinct(self._file_table["field"])[0].tolist()
+
+    def records(self, decoders: Mapping[str, Callable[[bytes], Any]] | None = None) -> list[Any]:
+        """With `decoders`, those fields are converted first, each for all samples at once."""
         heads, files = self.heads.table, self._file_table
-        keys = map(to_text, heads["__key__"].to_pylist())
-        records: list[dict[str, Any]] = [
-            {"__key__": key, "__url__": url} for key, url in zip(keys, _repeated_texts(heads["__url__"]), strict=True)
-        ]
+        names, numbers = _distinct(files["field"])
+        values = slots.to_objects(files["data"])
+        for number, name in enumerate(names):
+            if decoders and name in decoders:
+                rows = np.flatnonzero(numbers == number)
+                values[rows] = np.fromiter(map(decoders[name], values[rows].tolist()), object, len(rows))
+        keys, (urls, shards) = _texts(heads["__key__"]), _distinct(heads["__url__"])
+        records = [{"__key__": key, "__url__": url} for key, url in zip(keys, urls[shards].tolist(), strict=True)]
         owners = np.repeat(np.fromiter(records, object, len(records)), self.files.sizes).tolist()
-        contents = chain.from_iterable(chunk.to_numpy(zero_copy_only=False).tolist() for chunk in files["data"].chunks)
-        for record, field, data in zip(owners, _repeated_texts(files["field"]), contents, strict=True):
-            record[field] = data
+        for record, name, value in zip(owners, names[numbers].tolist(), values.tolist(), strict=True):
+            record[name] = value
         return records
 
     def column(self, name: str) -> pa.Array:
         """`record[name]` of every sample, without making the records. Raises KeyError if a sample lacks it."""
         if name in self.heads.table.column_names:
-            names = self.heads.table[name].combine_chunks()
-            try:
-                return names.cast(pa.large_string())
-            except pa.ArrowInvalid:  # not UTF-8
-                return names
+            return _as_text(self.heads.table[name].cast(pa.large_binary())).combine_chunks()
         files = self._file_table
-        values = files["data"].filter(pc.equal(files["field"], to_bytes(name))).combine_chunks()
+        values = slots.values(files["data"].filter(pc.equal(files["field"], to_bytes(name))))
         if len(values) < len(self):
             lacking = next(record for record in self.records() if name not in record)
             raise KeyError(f"sample {lacking['__key__']!r} of {lacking['__url__']} has no field {name!r}")
-        return values
+        return values.combine_chunks()
 
     def slice(self, start: int, stop: int) -> Self:
         positions = self.positions_at(np.s_[start:stop])
@@ -74,14 +79,32 @@ class Samples(Block):
     def compact(self) -> Self:
         return type(self)(self.heads.compact(), self.files.compact(), self.positions)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        table = self._file_table
+        table = table.set_column(table.column_names.index("data"), "data", slots.packed(table["data"]))
+        return type(self), (self.heads, Batches(Columns(table), self.files.offsets), self.positions)
+
     @property
     def _file_table(self) -> pa.Table:
         assert isinstance(self.files.members, Columns)
         return self.files.members.table
 
 
-def _repeated_texts(names: pa.ChunkedArray) -> list[str]:
-    """Names as text, with one object for each distinct name."""
-    encoded = names.combine_chunks().dictionary_encode()
-    texts = np.array([to_text(name) for name in encoded.dictionary.to_pylist()], object)
-    return list(texts[encoded.indices.to_numpy()].tolist())
+def _as_text(names: pa.ChunkedArray) -> pa.ChunkedArray:
+    """As strings, or as they are if one is not UTF-8."""
+    try:
+        return names.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return names
+
+
+def _texts(names: pa.ChunkedArray) -> list[str]:
+    names = _as_text(names)
+    values = names.to_numpy().tolist()
+    return list(map(to_text, values) if names.type == pa.large_binary() else values)
+
+
+def _distinct(names: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
+    """A dictionary column's names as text objects, and each row's index into them."""
+    encoded = names.combine_chunks()
+    return np.array([to_text(name) for name in encoded.dictionary.to_pylist()], object), encoded.indices.to_numpy()

@@ -18,7 +18,7 @@ from shardflow.storage import Request, Storage, StoredFile
 Item = TypeVar("Item")
 
 _MIN_CHUNK_BYTES = 256 << 10
-_MAX_CHUNK_BYTES = 4 << 20
+_MAX_CHUNK_BYTES = 8 << 20
 
 _log = logging.getLogger(__name__)
 
@@ -72,14 +72,13 @@ class ShardReader:
         self, tar: Iterable[Any], url: str, start: int, on_bad_sample: Callable[[CorruptDataError], None]
     ) -> Iterator[Groups]:
         grouper = Grouper(url, on_bad_sample)
-        for offset, members in scan_stream(tar, url, start):
-            yield from grouper.add(sample_files(members, offset, self.fields))
-        yield from grouper.finish()
+        for offset, members, is_last in scan_stream(tar, url, start):
+            yield from grouper.add(sample_files(members, offset), is_last)
 
 
 def chunk_bytes(ahead_bytes: int) -> int:
     """How much to fetch and scan at a time. Whole steps make a damaged stream inflate equally far at every size."""
-    return min(max(ahead_bytes // 4, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES) // INFLATE_STEP * INFLATE_STEP
+    return min(max(ahead_bytes // 2, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES) // INFLATE_STEP * INFLATE_STEP
 
 
 def timed(items: Iterator[Item], meter: Meter) -> Iterator[Item]:

@@ -45,7 +45,9 @@ class StreamedShards(FileSource):
                 try:
                     for groups in timed(shard, options.meter):
                         positions = groups.starts + unit * _SHARD_SPAN
-                        yield groups.samples([(self.shards[unit].shown, len(positions))], positions)
+                        yield groups.samples(
+                            [(self.shards[unit].shown, len(positions))], positions, self._reader.fields
+                        )
                 except CorruptDataError as error:
                     self._reader.tolerate(error, options.meter)
 

@@ -34,15 +34,18 @@ def iterate_tar(stream: IO[bytes], name: str = "the tar stream") -> Iterator[tup
     Unlike `tarfile`, it raises `CorruptDataError` for an archive that is cut short, wherever the cut falls.
     """
     chunks = iter(partial(stream.read, _CHUNK_BYTES), b"")
-    for _, members in scan_stream(unpacked(chunks, name), name):
+    for _, members, _ in scan_stream(unpacked(chunks, name), name):
         files = np.flatnonzero(~np.strings.endswith(members.names, b"/"))  # V7 marks folders by the slash alone
-        yield from zip(map(to_text, members.names[files].tolist()), members.contents(files).to_pylist(), strict=True)
+        starts, sizes = members.data_starts[files].tolist(), members.sizes[files].tolist()
+        for path, start, size in zip(members.names[files].tolist(), starts, sizes, strict=True):
+            yield to_text(path), members.buffer[start : start + size].tobytes()
 
 
-def scan_stream(chunks: Iterable[Any], name: str, offset: int = 0) -> Iterator[tuple[int, Members]]:
-    """The files of the archive whose bytes from `offset` on are `chunks`, with the offset of each buffer.
+def scan_stream(chunks: Iterable[Any], name: str, offset: int = 0) -> Iterator[tuple[int, Members, bool]]:
+    """The files of the archive whose bytes from `offset` on are `chunks`, a buffer at a time.
 
-    The files before a fault are yielded before it is raised.
+    Each comes with its offset, and with whether the archive ends well after it. The files before a fault are yielded
+    before it is raised.
     """
     chunks = iter(chunks)
     held: list[Any] = []
@@ -56,11 +59,16 @@ def scan_stream(chunks: Iterable[Any], name: str, offset: int = 0) -> Iterator[t
         if members.unsupported:
             start, reason = members.unsupported
             raise ValueError(f"{name}: the file at offset {offset + start} {reason}")
-        yield offset, members
         if not members.needs:
             rest = chain([members.buffer[members.stop :]], chunks)
-            _check_end(rest, name, offset + members.stop, in_entry=members.stop != members.end)
+            try:
+                _check_end(rest, name, offset + members.stop, in_entry=members.stop != members.end)
+            except CorruptDataError:
+                yield offset, members, False
+                raise
+            yield offset, members, True
             return
+        yield offset, members, False
         held = [members.buffer[members.end :]]
         offset, held_bytes, needs = offset + members.end, len(held[0]), members.needs
         if needs > _MAX_ENTRY_BYTES:
