@@ -16,7 +16,7 @@ Pixels: TypeAlias = NDArray[np.uint8]
 MAX_PIXELS = 1 << 27
 
 EXTENSIONS = frozenset(
-    """apng avif blp bmp bw cur dcx dds dib fit fits flc fli ftc ftu gbr gif icb icns ico iim im j2c j2k jfif jp2 jpc
+    """apng avif blp bmp bw cur dcx dds dib fit fits flc fli ftc ftu gbr gif icb icns ico im j2c j2k jfif jp2 jpc
     jpe jpeg jpf jpg jpx msp pbm pcd pcx pgm png pnm ppm psd pxr ras rgb rgba sgi tga tif tiff vda vst webp xbm
     xpm""".split()  # noqa: SIM905
 )
@@ -63,8 +63,8 @@ def _decode_jpeg(data: bytes, size: int | None) -> Pixels | None:
 def _decode_with_pillow(data: bytes) -> Image.Image:
     Image.init()
     try:
-        # Pillow would hand PostScript to Ghostscript, whatever the file is called.
-        image = Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name != "EPS"])
+        # Pillow would hand PostScript to Ghostscript, whatever the file is called. IPTC can wrap any format.
+        image = Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name not in ("EPS", "IPTC")])
     except UnidentifiedImageError:
         raise CorruptDataError(f"not an image in a known format (it starts with {data[:12]!r})") from None
     _check_pixels(*image.size)

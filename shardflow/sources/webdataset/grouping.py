@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -52,7 +51,7 @@ class Groups:
     def starts(self) -> Indices:
         return np.asarray(self.files["start"].to_numpy()[self.offsets[:-1]])
 
-    @cached_property
+    @property
     def keys(self) -> pa.ChunkedArray:
         return self.files["key"].take(self.offsets[:-1])
 
@@ -65,7 +64,7 @@ class Groups:
         files, offsets = self.files.select(["field", "data"]), self.offsets
         if fields is not None:
             wanted = is_wanted(files, fields)
-            files, offsets = files.filter(wanted), offsets_of(wanted)[offsets]
+            files, offsets = files.filter(wanted), offsets_of(wanted.view(np.int8))[offsets]
         names = pa.array([to_bytes(url) for url, _ in urls], pa.large_binary()).dictionary_encode()
         shards = np.repeat(np.arange(len(urls)), [count for _, count in urls])
         heads = pa.table({"__key__": self.keys, "__url__": names.take(shards)})

@@ -137,12 +137,11 @@ def _follow_chain(
     """The headers reached from offset 0, and the offset that the last one points to. Puts PAX sizes into `sizes`."""
     following = _next_offsets(offsets, kinds, sizes)
     ends_run = following != np.append(offsets[1:], -1)
-    resized = {}
+    resized, entry_ends = {}, np.flatnonzero(ends_run | ~_DESCRIBES_NEXT[kinds])
     for offset, records in overrides.items():
         if records.get(b"size", b"").isdigit():
-            pax = target = int(np.searchsorted(offsets, offset))
-            while _DESCRIBES_NEXT[kinds[target]] and not ends_run[target]:
-                target += 1
+            pax = int(offsets.searchsorted(offset))
+            target = int(entry_ends[entry_ends.searchsorted(pax)])
             if not _DESCRIBES_NEXT[kinds[target]]:
                 resized[target] = pax, min(int(records[b"size"][:100]), _HUGE)
                 ends_run[target] = True

@@ -84,7 +84,7 @@ class Layout:
             return cls(offsets, starts, ends, checksums)
         kept = is_wanted(table, fields)
         kept[offsets[:-1]] |= ~np.logical_or.reduceat(kept, offsets[:-1])
-        return cls(offsets_of(kept)[offsets], starts[kept], ends[kept], checksums[kept])
+        return cls(offsets_of(kept.view(np.int8))[offsets], starts[kept], ends[kept], checksums[kept])
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -1,7 +1,7 @@
 """Ranges of a buffer as an Arrow array, with no copy.
 
 Arrow's binary values must touch, while a tar has headers between its files. So a *slot* is a pair of values: the gap
-before a range, marked null, and the range. Arrow slices, joins and takes slots like any rows, and `take` drops the gaps.
+before a range, marked null, and the range. Arrow slices, joins and takes slots like any rows; `take` drops the gaps.
 """
 
 from typing import Any
