@@ -23,7 +23,7 @@ class Parcel(NamedTuple):
 
 
 class Exchange:
-    """Making one is collective. With `share_memory`, the same on all ranks, each rank tries to open the others' memory."""
+    """Making one is collective. With `share_memory`, on all ranks or none, each tries to open the others' memory."""
 
     def __init__(self, peers: Peers, meter: Meter, *, share_memory: bool) -> None:
         self.peers = peers
@@ -69,7 +69,7 @@ class Exchange:
             arrived.clear()
 
     def _turns(self, sizes: np.ndarray, incoming: np.ndarray, limit: int) -> list[np.ndarray]:
-        """For each turn of a round, to which ranks this one sends. Senders take turns at a rank that they would swamp."""
+        """For each turn of a round, the ranks that this one sends to. Senders take turns at one they would swamp."""
         if not incoming.any():
             return []
         turns = np.zeros(len(sizes), np.int64)
@@ -107,9 +107,9 @@ class Exchange:
 
 
 class _Window:
-    """Memory that one rank writes and others read. It has no name, so /dev/shm does not limit it and none is left behind.
+    """Memory that one rank writes and others read. It is not in /dev/shm, whose size cannot limit it.
 
-    Its pages are used again in every round, since touching new ones costs more than the copy.
+    Having no name, it is never left behind. Every round uses the same pages: touching new ones costs more than a copy.
     """
 
     def __init__(self, descriptor: int, writable: bool) -> None:

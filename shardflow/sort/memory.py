@@ -1,0 +1,69 @@
+"""How much memory a sort may use, and how it divides that between records at rest and records being worked on."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from shardflow.threads import thread_count
+
+_MIN_CHUNK_BYTES = 16 << 10
+_MAX_CHUNK_BYTES = 256 << 20  # far from the 2 GiB that an Arrow array can hold
+_CACHED_BYTES = 8 << 20
+_PIECE_BYTES = 256 << 10
+# The working memory in chunks: the rounds of the exchange, and each task's input, keys and output.
+_EXCHANGE_CHUNKS, _TASK_CHUNKS = 6, 3
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    limit: int
+
+    @property
+    def max_chunk_bytes(self) -> int:
+        """The most that one task takes on."""
+        return max(_MIN_CHUNK_BYTES, min(_MAX_CHUNK_BYTES, self.limit // 12))
+
+    @property
+    def tasks(self) -> int:
+        """How many tasks may be in progress or waiting."""
+        return max(1, min(thread_count(), self.limit // 4 // (_TASK_CHUNKS * self.max_chunk_bytes)))
+
+    @property
+    def resting_bytes(self) -> int:
+        working = (_EXCHANGE_CHUNKS + _TASK_CHUNKS * self.tasks) * self.max_chunk_bytes
+        return max(0, self.limit - working)
+
+    @property
+    def ahead_bytes(self) -> int:
+        """What reading the result may hold: the working memory is free again by then."""
+        return _EXCHANGE_CHUNKS * self.max_chunk_bytes
+
+    def chunk_bytes(self, rank_bytes: int) -> int:
+        """Chunks that fit the processor's cache, unless cutting each into a piece for every bucket makes crumbs."""
+        return min(self.max_chunk_bytes, max(_CACHED_BYTES, math.isqrt(rank_bytes * _PIECE_BYTES)))
+
+
+def host_allowance() -> int:
+    """Half of the memory that the host has free, or that the container allows. Its ranks divide this among them."""
+    return int(min([psutil.virtual_memory().available, *_cgroup_limits()])) // 2
+
+
+def _cgroup_limits(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> list[int]:
+    """The limits on this process's control group and on those above it, in either version of the interface."""
+    files = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        for folder in (group, *group.parents):
+            if not controllers:
+                files += [root / folder / "memory.max", root / folder / "memory.high"]
+            elif "memory" in controllers.split(","):
+                files.append(root / "memory" / folder / "memory.limit_in_bytes")
+    limits = []
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int(file.read_text()))
+    return limits

@@ -1,0 +1,167 @@
+"""`global_sort`, from a rank's blocks to its shares of the result."""
+
+import math
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from shardflow.block import Block
+from shardflow.distributed.exchange import Exchange
+from shardflow.distributed.peers import Peers
+from shardflow.errors import PeerError
+from shardflow.meter import Meter
+from shardflow.sort.cache import SortCache
+from shardflow.sort.forms import PICKLES
+from shardflow.sort.memory import MemoryPlan, host_allowance
+from shardflow.sort.options import SortOptions
+from shardflow.sort.result import Sorted
+from shardflow.sort.rows import RowType, common_type, convert, to_rows
+from shardflow.sort.sorter import SampleSorter, weight_of
+from shardflow.sort.splitters import deal_contiguous, deal_interleaved
+from shardflow.sort.store import Budget, Held, Shelf
+
+_MIN_SHARED_BYTES = 256 << 10  # a rank; for less, setting up shared memory takes longer than sending
+
+
+def sort_records(
+    blocks: Iterable[Block], options: SortOptions, peers: Peers, *, shares: int, meter: Meter, identity: str | None
+) -> Sorted:
+    """Sorts all ranks' records by key, then position, then arrival, and gives share s to rank `s % peers.size`.
+
+    Collective. `identity` describes the files and stages behind `blocks`; a cache folder is used only if there is one.
+    """
+    memory = _agree(options, shares, identity, peers)
+    cache = None
+    if options.cache_folder is not None and identity is not None:
+        cache = SortCache(options.cache_folder, f"{identity}\n{options.identity()}", shares, peers)
+        if result := cache.open(memory.ahead_bytes):
+            return result
+    for folder in filter(None, [options.scratch, cache and options.cache_folder]):
+        os.makedirs(folder, exist_ok=True)  # a bad path should fail now, not after hours of reading
+    scratch = os.fspath(options.scratch or tempfile.gettempdir())
+    new_shelf = partial(Shelf, Budget(memory.resting_bytes), scratch, meter)
+    intake = _Intake()
+    intake.read(blocks, options, memory, new_shelf(), peers)
+    with meter.timed("global_sort"):
+        result = _sort(intake, options, memory, new_shelf, peers, shares, meter)
+        if cache:
+            cache.save(result)
+    return result
+
+
+def _agree(options: SortOptions, shares: int, identity: str | None, peers: Peers) -> MemoryPlan:
+    """Checks that all ranks ask for the same sort, and plans for the one with the least memory."""
+    call = f"{options.identity()} into {shares} shares" + ", cached" * bool(
+        options.cache_folder and identity is not None
+    )
+    calls, hosts = zip(*peers.gather((call, socket.gethostname())), strict=True)
+    if other := next((rank for rank in range(peers.size) if calls[rank] != calls[0]), None):
+        raise PeerError(f"the ranks ask for different sorts: rank 0 for {calls[0]}, rank {other} for {calls[other]}")
+    neighbours = max(hosts.count(hosts[peers.rank]), int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    return MemoryPlan(min(peers.gather(options.memory_limit or host_allowance() // neighbours)))
+
+
+@dataclass
+class _Census:
+    """What a rank has read, as the others need to know it."""
+
+    types: list[RowType] = field(default_factory=list)
+    rows: int = 0
+    weight: int = 0
+    record_bytes: int = 0
+    key_bytes: int = 0
+    may_repeat_positions: bool = False
+
+
+class _Intake:
+    """This rank's records as they came, each batch with its own type."""
+
+    def __init__(self) -> None:
+        self.census = _Census()
+        self._held: list[tuple[RowType, Held]] = []
+
+    def read(
+        self, blocks: Iterable[Block], options: SortOptions, memory: MemoryPlan, shelf: Shelf, peers: Peers
+    ) -> None:
+        census, ranges = self.census, []
+        for row_type, batch in to_rows(blocks, options, memory.max_chunk_bytes):
+            peers.check()
+            if row_type not in census.types:
+                census.types.append(row_type)
+            self._held.append((census.types[census.types.index(row_type)], shelf.keep(batch)))
+            positions = batch.columns[-1].to_numpy()
+            ranges.append((positions[0], positions[-1]))
+            census.may_repeat_positions |= not np.all(positions[:-1] < positions[1:])
+            census.rows += len(batch)
+            census.record_bytes += row_type.record_batch(batch).nbytes
+            census.key_bytes += row_type.key_batch(batch).nbytes
+        census.may_repeat_positions |= any(before[1] >= after[0] for before, after in pairwise(sorted(ranges)))
+        census.weight = weight_of(held for _, held in self._held)
+
+    def hand_over(self, target: RowType, shelf: Shelf) -> list[Held]:
+        """All the batches, in the type that the ranks agreed on."""
+        converted, number = [], 0
+        self._held.reverse()
+        while self._held:
+            source, held = self._held.pop()
+            if source != target:
+                batch = convert(held.load(), source, target, number)
+                del held
+                held = shelf.keep(batch)
+            converted.append(held)
+            number += held.rows
+        return converted
+
+
+def _sort(
+    intake: _Intake,
+    options: SortOptions,
+    memory: MemoryPlan,
+    new_shelf: Callable[[], Shelf],
+    peers: Peers,
+    shares: int,
+    meter: Meter,
+) -> Sorted:
+    censuses: list[_Census] = peers.gather(intake.census)
+    total, weight = sum(census.rows for census in censuses), sum(census.weight for census in censuses)
+    pieces: dict[int, dict[int, Held]] = {share: {} for share in range(peers.rank, shares, peers.size)}
+    if not total:
+        return Sorted(PICKLES, 0, 1, {share: [] for share in pieces}, memory.ahead_bytes)
+    types = [row_type for census in censuses for row_type in census.types]
+    row_type = common_type(types, numbered=any(census.may_repeat_positions for census in censuses))
+    copyable = all(
+        _is_copied_whole(kind) for kind in [*row_type.form.schema.types, *(key.kind for key in row_type.keys)]
+    )
+    sorter = SampleSorter(
+        row_type,
+        memory,
+        chunk_bytes=memory.chunk_bytes(weight // peers.size),
+        key_bytes=sum(census.key_bytes for census in censuses) // total,
+        exchange=Exchange(peers, meter, share_memory=copyable and weight // peers.size >= _MIN_SHARED_BYTES),
+        new_shelf=new_shelf,
+    )
+    deal = partial(deal_contiguous if options.layout == "contiguous" else deal_interleaved, total=total, shares=shares)
+    for share, start, piece in sorter.sort(intake.hand_over(row_type, new_shelf()), total, weight, deal):
+        pieces[share][start] = piece
+    # Rounded, so that it does not turn on how the input happened to be cut into blocks.
+    record_bytes = 1 << round(math.log2(max(1, sum(census.record_bytes for census in censuses) / total)))
+    in_order = {share: [found[start] for start in sorted(found)] for share, found in pieces.items()}
+    return Sorted(row_type.form, total, record_bytes, in_order, memory.ahead_bytes)
+
+
+def _is_copied_whole(kind: pa.DataType | None) -> bool:
+    """Whether `concat_batches` leaves nothing pointing at its input, as it must for rows in another rank's memory."""
+    if kind is None:
+        return True
+    if isinstance(kind, pa.BaseExtensionType):
+        return _is_copied_whole(kind.storage_type)
+    if pa.types.is_dictionary(kind) or kind in (pa.string_view(), pa.binary_view()):
+        return False
+    return all(_is_copied_whole(kind.field(index).type) for index in range(kind.num_fields))

@@ -1,0 +1,181 @@
+"""The sample sort: split rows into buckets that fit in memory, send each to one rank, sort it and deal it out."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardflow.block import Indices, offsets_of
+from shardflow.distributed.exchange import Exchange, Parcel
+from shardflow.distributed.peers import Peers
+from shardflow.meter import Meter
+from shardflow.sort.gather import take_rows
+from shardflow.sort.memory import MemoryPlan
+from shardflow.sort.order import sort_order, split_order
+from shardflow.sort.rows import RowType
+from shardflow.sort.splitters import MAX_SAMPLES, SAMPLES_PER_BUCKET, sample_rows, splitter_places
+from shardflow.sort.store import Held, Shelf
+from shardflow.threads import map_ahead
+
+Deal = Callable[[int, int], Iterable[tuple[int, int, slice]]]
+
+_ORDERING_BYTES = 16  # what ordering a row takes beside the row, as a share of a task's three chunks
+_MIN_PIECE_BYTES = 32 << 10
+_MIN_FAN_OUT = 8
+_MIN_SAMPLES_PER_BUCKET = 16
+_ROUND_CHUNKS = 1.5
+
+
+def weight_of(held: Iterable[Held]) -> int:
+    return sum(part.nbytes + _ORDERING_BYTES * part.rows for part in held)
+
+
+@dataclass(frozen=True)
+class SampleSorter:
+    """Every field but `exchange` and `new_shelf` is the same on all ranks. No two rows may have the same keys."""
+
+    row_type: RowType
+    memory: MemoryPlan
+    chunk_bytes: int
+    key_bytes: int
+    """The mean size of a row's keys."""
+    exchange: Exchange
+    new_shelf: Callable[[], Shelf]
+
+    def sort(self, held: list[Held], total: int, weight: int, deal: Deal) -> Iterator[tuple[int, int, Held]]:
+        """This rank's pieces of the result, each with its share and its start there. Collective; it empties `held`.
+
+        `total` and `weight` are the rows and the `weight_of` of all ranks. `deal` cuts a sorted range into shares.
+        """
+        peers = self.exchange.peers
+        buckets = self._distribute(held, total, weight)
+        counts = peers.gather(sum(part.rows for bucket in buckets for part in bucket))
+        tasks = _with_starts(self._small_buckets(buckets), sum(counts[: peers.rank]))
+        shelf = self.new_shelf()
+        for parcels in self._rounds(partial(self._sort_bucket, deal), tasks):
+            for sender, _, (share, start, batch) in parcels:
+                yield share, start, shelf.keep(batch if sender == peers.rank else pa.concat_batches([batch]))
+
+    def _distribute(self, held: list[Held], total: int, weight: int) -> deque[list[Held]]:
+        """Sends every row to the rank that owns its bucket, and gives this rank's buckets in key order."""
+        ranks = self.exchange.peers.size
+        samples = max(2, min(MAX_SAMPLES, self.memory.max_chunk_bytes // self.key_bytes, total // 4))
+        # A bucket that these bounds leave too large is split again by its owner.
+        most = max(_MIN_FAN_OUT, self.chunk_bytes // _MIN_PIECE_BYTES)
+        most = min(most, max(2, samples // (_MIN_SAMPLES_PER_BUCKET * ranks)))
+        per_rank = min(most, -(-weight // (ranks * self.chunk_bytes)))
+        buckets: deque[list[Held]] = deque([] for _ in range(per_rank))
+        if ranks * per_rank == 1:
+            buckets[0] += held
+            held.clear()
+            return buckets
+        splitters = self._splitters(held, total, min(samples, SAMPLES_PER_BUCKET * ranks * per_rank), ranks * per_rank)
+        shelf = self.new_shelf()
+        for parcels in self._rounds(partial(self._split_chunk, splitters, per_rank), self._chunks(held)):
+            for bucket, batch in _by_bucket(parcels):
+                buckets[bucket].append(shelf.keep(batch))
+        return buckets
+
+    def _splitters(self, held: list[Held], total: int, samples: int, buckets: int) -> pa.RecordBatch:
+        peers = self.exchange.peers
+        offsets = offsets_of([part.rows for part in held])
+        rows = sample_rows(int(offsets[-1]), total, samples, peers.rank)
+        picks = np.split(rows, np.searchsorted(rows, offsets[1:-1]))
+        own = [
+            part.read(partial(self._keys_at, pick - start))
+            for part, pick, start in zip(held, picks, offsets, strict=False)
+            if len(pick)
+        ]
+        gathered = peers.gather(pa.concat_batches(own) if own else None)
+        keys = pa.concat_batches([batch for batch in gathered if batch is not None])
+        return take_rows(keys, sort_order(self.row_type.key_columns(keys))[splitter_places(len(keys), buckets)])
+
+    def _keys_at(self, rows: Indices, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return take_rows(self.row_type.key_batch(batch), rows)
+
+    def _chunks(self, held: list[Held]) -> Iterator[list[Held]]:
+        # In random order, or ranks with input that is sorted already would all send to the same rank at once.
+        np.random.default_rng(self.exchange.peers.rank).shuffle(held)  # type: ignore[arg-type]
+        while held:
+            chunk = [held.pop()]
+            room = self.chunk_bytes - weight_of(chunk)
+            while held and (room := room - weight_of(held[-1:])) >= 0:
+                chunk.append(held.pop())
+            yield chunk
+
+    def _split_chunk(self, splitters: pa.RecordBatch, per_rank: int, chunk: list[Held]) -> list[Parcel]:
+        batch = _load(chunk)
+        keys = pa.concat_batches([self.row_type.key_batch(batch), splitters])
+        order, cuts = split_order(self.row_type.key_columns(keys), len(splitters))
+        del keys
+        parcels = []
+        for rank in range(self.exchange.peers.size):
+            own = cuts[rank * per_rank : (rank + 1) * per_rank + 1]
+            if own[0] < own[-1]:
+                rows = take_rows(batch, order[own[0] : own[-1]])
+                parcels.append(Parcel(rank, max(1, rows.nbytes), (own - own[0], rows)))
+        return parcels
+
+    def _small_buckets(self, buckets: deque[list[Held]]) -> Iterator[list[Held]]:
+        """The buckets in order, with each that is too large for one task split again, on this rank alone."""
+        while buckets:
+            bucket = buckets.popleft()
+            rows, weight = sum(part.rows for part in bucket), weight_of(bucket)
+            if rows > 1 and weight > 1.5 * self.memory.max_chunk_bytes:
+                self.exchange.peers.check()
+                alone = replace(self, exchange=Exchange(Peers.alone(), Meter(), share_memory=False))
+                buckets.extendleft(reversed(alone._distribute(bucket, rows, weight)))
+            elif rows:
+                yield bucket
+
+    def _sort_bucket(self, deal: Deal, task: tuple[int, list[Held]]) -> list[Parcel]:
+        first, bucket = task
+        batch = _load(bucket)
+        order = sort_order(self.row_type.key_columns(self.row_type.key_batch(batch)))
+        parcels = []
+        for share, start, which in deal(first, len(batch)):
+            rows = take_rows(self.row_type.record_batch(batch), np.ascontiguousarray(order[which]))
+            parcels.append(Parcel(share % self.exchange.peers.size, max(1, rows.nbytes), (share, start, rows)))
+        return parcels
+
+    def _rounds(self, work: Callable[[Any], list[Parcel]], tasks: Iterable[Any]) -> Iterator[list[Parcel]]:
+        if self.memory.tasks == 1:
+            results: Iterator[list[Parcel]] = map(work, tasks)
+        else:
+            results = map_ahead(work, tasks, max_tasks=self.memory.tasks - 1)
+        return self.exchange.rounds(_drained(results), int(_ROUND_CHUNKS * self.chunk_bytes))
+
+
+def _drained(lists: Iterable[list[Parcel]]) -> Iterator[Parcel]:
+    for parcels in lists:
+        while parcels:
+            yield parcels.pop()
+
+
+def _with_starts(buckets: Iterable[list[Held]], start: int) -> Iterator[tuple[int, list[Held]]]:
+    for bucket in buckets:
+        rows = sum(part.rows for part in bucket)
+        yield start, bucket
+        start += rows
+
+
+def _load(held: list[Held]) -> pa.RecordBatch:
+    """The batches as one. The list is emptied, so that their memory can be used again at once."""
+    batches = [held.pop().load() for _ in range(len(held))]
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+
+def _by_bucket(parcels: list[Parcel]) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """One round's rows for each bucket, in memory of their own that is freed when the bucket has been sorted."""
+    slices = defaultdict(list)
+    for _, _, (cuts, batch) in parcels:
+        for bucket, (start, stop) in enumerate(pairwise(cuts.tolist())):
+            if start < stop:
+                slices[bucket].append(batch.slice(start, stop - start))
+    for bucket, parts in slices.items():
+        yield bucket, pa.concat_batches(parts)

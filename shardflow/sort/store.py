@@ -1,0 +1,157 @@
+"""Where the sort keeps batches: in memory while its budget lasts, and after that in files that have no name."""
+
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from shardflow import arrow, wire
+from shardflow.meter import Meter
+
+Selection = Callable[[pa.RecordBatch], pa.RecordBatch]
+
+_BYTES_PER_ARRAY = 400
+
+
+class Held(ABC):
+    """A batch that the sort keeps. Its memory or disk is given back when nothing refers to it."""
+
+    __slots__ = ("nbytes", "rows")
+    rows: int
+    nbytes: int
+
+    @abstractmethod
+    def load(self) -> pa.RecordBatch: ...
+
+    @abstractmethod
+    def read(self, select: Selection) -> pa.RecordBatch:
+        """`select(self.load())`, without reading what `select` does not touch."""
+
+
+class Budget:
+    """The bytes that may still be held in memory."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._free = nbytes
+        self._lock = threading.RLock()  # a garbage collection may give back while this thread takes
+
+    def take(self, nbytes: int) -> bool:
+        with self._lock:
+            if nbytes > self._free:
+                return False
+            self._free -= nbytes
+            return True
+
+    def give_back(self, nbytes: int) -> None:
+        with self._lock:
+            self._free += nbytes
+
+
+class InMemory(Held):
+    __slots__ = ("_batch", "_budget", "_charge")
+
+    def __init__(self, batch: pa.RecordBatch, nbytes: int, budget: Budget, charge: int) -> None:
+        self.rows, self.nbytes = len(batch), nbytes
+        self._batch, self._budget, self._charge = batch, budget, charge
+
+    def __del__(self) -> None:
+        self._budget.give_back(self._charge)
+
+    def load(self) -> pa.RecordBatch:
+        return self._batch
+
+    def read(self, select: Selection) -> pa.RecordBatch:
+        return select(self._batch)
+
+
+class OpenFile:
+    """A descriptor that is closed when nothing refers to it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+    def write(self, data: pa.Buffer, offset: int) -> None:
+        view, done = memoryview(data), 0
+        while done < len(view):
+            done += os.pwrite(self.descriptor, view[done:], offset + done)
+
+    def read(self, offset: int, size: int) -> memoryview:
+        buffer, done = wire.allocate(size), 0
+        while done < size:
+            if not (count := os.preadv(self.descriptor, [buffer[done:]], offset + done)):
+                raise OSError(f"a file of global_sort ends at byte {offset + done}, before its data does")
+            done += count
+        return buffer
+
+
+class OnDisk(Held):
+    """An Arrow IPC stream of one batch, `nbytes` long, at `offset` in a file."""
+
+    __slots__ = ("_file", "_offset")
+
+    def __init__(self, file: OpenFile, offset: int, nbytes: int, rows: int) -> None:
+        self.rows, self.nbytes = rows, nbytes
+        self._file, self._offset = file, offset
+
+    def load(self) -> pa.RecordBatch:
+        return _parse(self._file.read(self._offset, self.nbytes))
+
+    def read(self, select: Selection) -> pa.RecordBatch:
+        # Mapped pages count as the process's memory, so the selection is copied out and the mapping let go.
+        skip = self._offset % mmap.ALLOCATIONGRANULARITY
+        mapped = mmap.mmap(self._file.descriptor, skip + self.nbytes, offset=self._offset - skip, prot=mmap.PROT_READ)
+        return pa.concat_batches([select(_parse(memoryview(mapped)[skip:]))])
+
+
+class Shelf:
+    """Batches that go out of use together. They share a scratch file, which goes with the last of them."""
+
+    def __init__(self, budget: Budget, folder: str, meter: Meter) -> None:
+        self._budget, self._folder, self._meter = budget, folder, meter
+        self._file: OpenFile | None = None
+        self._end = 0
+        self._lock = threading.Lock()
+
+    def keep(self, batch: pa.RecordBatch) -> Held:
+        nbytes = batch.nbytes
+        charge = nbytes + _BYTES_PER_ARRAY * batch.num_columns
+        if self._budget.take(charge):
+            return InMemory(batch, nbytes, self._budget, charge)
+        try:
+            return self._spill(batch)
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"global_sort cannot spill to its scratch folder {self._folder!r} ({error.strerror}); it needs room "
+                "for twice this rank's records. Free some, give `scratch` another folder or raise `memory_limit`",
+            ) from error
+
+    def _spill(self, batch: pa.RecordBatch) -> Held:
+        data = serialize(batch)
+        with self._lock:
+            if self._file is None:
+                with tempfile.TemporaryFile(dir=self._folder, prefix="shardflow-sort-") as file:
+                    self._file = OpenFile(os.dup(file.fileno()))
+            offset = self._end
+            self._end += aligned(data.size)
+        self._file.write(data, offset)
+        self._meter.count("bytes_spilled", data.size)
+        return OnDisk(self._file, offset, data.size, len(batch))
+
+
+def serialize(batch: pa.RecordBatch) -> pa.Buffer:
+    return arrow.to_ipc(pa.Table.from_batches([batch]))
+
+
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % 64
+
+
+def _parse(data: memoryview) -> pa.RecordBatch:
+    return pa.ipc.open_stream(pa.py_buffer(data)).read_next_batch()
