@@ -1,1 +1,38 @@
 """Fast, exact data loading for PyTorch from Parquet and WebDataset shards."""
+
+from shardflow.dataloader2 import (
+    DataLoader2,
+    DistributedReadingService,
+    InProcessReadingService,
+    MultiProcessingReadingService,
+    ReadingServiceInterface,
+    SequentialReadingService,
+)
+from shardflow.errors import CorruptDataError, PeerError, StateError, UnevenError, WorkerError
+from shardflow.pipe import IterableWrapper, Pipe, register
+from shardflow.readers import mix, read_parquet, read_webdataset
+from shardflow.sharding import SHARDING_PRIORITIES
+from shardflow.sort import sample_sort
+
+register("global_sort")
+
+__all__ = [
+    "SHARDING_PRIORITIES",
+    "CorruptDataError",
+    "DataLoader2",
+    "DistributedReadingService",
+    "InProcessReadingService",
+    "IterableWrapper",
+    "MultiProcessingReadingService",
+    "PeerError",
+    "Pipe",
+    "ReadingServiceInterface",
+    "SequentialReadingService",
+    "StateError",
+    "UnevenError",
+    "WorkerError",
+    "mix",
+    "read_parquet",
+    "read_webdataset",
+    "sample_sort",
+]

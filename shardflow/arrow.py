@@ -1,5 +1,6 @@
 """Arrow operations that pyarrow's own calls do slowly or not at every size."""
 
+from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -90,3 +91,24 @@ def _write_ipc(table: pa.Table, sink: pa.NativeFile) -> None:
 def from_ipc(buffer: Any) -> pa.Table:
     """A table that points into `buffer`."""
     return pa.ipc.open_stream(pa.py_buffer(buffer)).read_all()
+
+
+def one_batch(table: pa.Table) -> pa.RecordBatch:
+    batches = table.to_batches()
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+
+def transpose(records: Sequence[Any]) -> dict[Any, list[Any]]:
+    """Dict records as lists by key. All must have the same keys."""
+    first = records[0]
+    if not isinstance(first, Mapping):
+        raise TypeError(f"columns are made from dict records, not from {type(first).__name__}")
+    names = first.keys()
+    for record in records:
+        if record.keys() != names:
+            raise ValueError(f"only some records of a batch have {sorted(map(str, record.keys() ^ names))}")
+    return {name: [record[name] for record in records] for name in names}
+
+
+def from_records(records: Sequence[Any]) -> pa.Table:
+    return pa.table(transpose(records))

@@ -57,6 +57,18 @@ class Block(ABC):
         """The same records, laid out for many calls of `take`."""
         return self
 
+    def placed(self, positions: Indices | None) -> Self:
+        """The same records with other positions."""
+        block = object.__new__(type(self))
+        vars(block).update(vars(self), positions=positions)
+        return block
+
+    def moved(self, shift: int | None) -> Self:
+        """The same records with their positions raised by `shift` or, for None, with none."""
+        if shift == 0 or self.positions is None:
+            return self
+        return self.placed(None if shift is None else self.positions + shift)
+
     def positions_at(self, where: Any) -> Indices | None:
         return None if self.positions is None else self.positions[where]
 
@@ -132,12 +144,13 @@ def _columns_from_ipc(buffer: Any, positions: Indices | None) -> Columns:
 class Batches(Block):
     """Records that are batches: batch i is `members[offsets[i]:offsets[i + 1]]`, and the offsets span all members."""
 
-    positions = None
-
-    def __init__(self, members: Block, offsets: Indices, wrapper: type = DataChunk) -> None:
+    def __init__(
+        self, members: Block, offsets: Indices, wrapper: type = DataChunk, positions: Indices | None = None
+    ) -> None:
         self.members = members
         self.offsets = offsets
         self.wrapper = wrapper
+        self.positions = positions
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -156,20 +169,22 @@ class Batches(Block):
 
     def slice(self, start: int, stop: int) -> Self:
         offsets = self.offsets[start : stop + 1]
-        return type(self)(self.members.slice(int(offsets[0]), int(offsets[-1])), offsets - offsets[0], self.wrapper)
+        members = self.members.slice(int(offsets[0]), int(offsets[-1]))
+        return type(self)(members, offsets - offsets[0], self.wrapper, self.positions_at(np.s_[start:stop]))
 
     def take(self, indices: Indices) -> Self:
         sizes = self.sizes[indices]
         members = self.members.take(expand_runs(self.offsets[indices], sizes))
-        return type(self)(members, offsets_of(sizes), self.wrapper)
+        return type(self)(members, offsets_of(sizes), self.wrapper, self.positions_at(indices))
 
     @classmethod
     def join(cls, blocks: Sequence[Self]) -> Block:
         sizes = np.concatenate([block.sizes for block in blocks])
-        return cls(concat([block.members for block in blocks]), offsets_of(sizes), blocks[0].wrapper)
+        members = concat([block.members for block in blocks])
+        return cls(members, offsets_of(sizes), blocks[0].wrapper, joined_positions(blocks))
 
     def compact(self) -> Self:
-        return type(self)(self.members.compact(), self.offsets, self.wrapper)
+        return type(self)(self.members.compact(), self.offsets, self.wrapper, self.positions)
 
 
 def concat(blocks: Sequence[Block]) -> Block:

@@ -40,6 +40,10 @@ class Meter:
             self.seconds[span.stage] += span.seconds
             self.spans.append(span)
 
+    def snapshot(self) -> tuple[Counter[str], dict[str, float], list[Span]]:
+        with self._lock:
+            return self.counts.copy(), dict(self.seconds), list(self.spans)
+
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
         start = perf_counter()

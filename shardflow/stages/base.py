@@ -25,7 +25,7 @@ class RecordStage(ABC):
     """It may draw from the global generators, and its result cannot be reused in another epoch."""
 
     in_workers: bool = True
-    """It costs more than sending its records to a worker and back."""
+    """It can cost more than sending its records to a worker and back."""
 
     group_size: int = 1
     """The stage must see its input in runs of this many records."""
@@ -33,6 +33,10 @@ class RecordStage(ABC):
     @abstractmethod
     def apply(self, block: Block) -> Iterator[Block]:
         """The block's results in order, with their `positions`."""
+
+    def pays_to_send(self, block: Block) -> bool:
+        """Whether it does for this block."""
+        return self.in_workers
 
     def identity(self) -> str:
         """The name and the arguments that decide the result, the same in every process. Checkpoints compare it."""

@@ -1,0 +1,236 @@
+"""Batches of records as tensors. A column is converted once for all the batches in a block."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise, repeat
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch.utils.data import default_collate
+
+from shardflow import arrow
+from shardflow.block import Batches, Block, Columns, Objects, offsets_of
+from shardflow.stages.base import RecordStage
+
+FORMATS = ("torch", "numpy", "arrow")
+Cuts: TypeAlias = list[tuple[int, int]]
+Collated: TypeAlias = tuple[list[Any], list[Any] | None]
+"""One column's value in each batch and, if it was padded, its mask in each."""
+
+_NUMBERS = (bool, int, float, np.number, np.bool_)
+_ROW_COPY_WIDTH = 128  # from here on, copying row by row beats assigning through the mask
+
+
+@dataclass(frozen=True, repr=False)
+class Collate(RecordStage):
+    pad: Any = None
+    fill_null: Any = None
+    format: str = "torch"
+
+    name = "collate"
+    in_workers = False
+
+    def __post_init__(self) -> None:
+        if self.format not in FORMATS:
+            raise ValueError(f"collate(): format is one of {FORMATS}, not {self.format!r}")
+        if self.format == "arrow" and self.pad is not None:
+            raise ValueError("collate(): Arrow batches keep their lists; pad goes with format='torch' or 'numpy'")
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        if isinstance(block, Batches) and isinstance(block.members, Columns):
+            batches = self._table(block.members.table, list(pairwise(block.offsets.tolist())))
+        else:
+            batches = list(map(self._python_batch, block.records()))
+        yield Objects(batches, block.positions)
+
+    def _table(self, table: pa.Table, cuts: Cuts) -> list[Any]:
+        names = table.column_names
+        self._check_names(names)
+        if self.format == "arrow":
+            if self.fill_null is not None:
+                table = pa.table(list(map(self._filled, names, table.columns)), names)
+            return [arrow.one_batch(table.slice(start, stop - start)) for start, stop in cuts]
+        return _as_dicts(
+            dict(zip(names, map(self._column, names, table.columns, repeat(cuts)), strict=True)), len(cuts)
+        )
+
+    def _check_names(self, names: Any) -> None:
+        for argument, setting in ("pad", self.pad), ("fill_null", self.fill_null):
+            if isinstance(setting, Mapping) and (unknown := [name for name in setting if name not in names]):
+                raise ValueError(f"collate(): {argument} names {unknown}, but the columns are {list(names)}")
+
+    def _column(self, name: str, column: pa.ChunkedArray, cuts: Cuts) -> Collated:
+        kind = column.type
+        if pa.types.is_dictionary(kind):
+            return self._column(name, column.cast(kind.value_type), cuts)
+        if pa.types.is_struct(kind) and not (column.null_count and _setting(self.fill_null, name) is None):
+            fields = zip(kind, column.flatten(), strict=True)
+            return _as_dicts({field.name: self._column(name, part, cuts) for field, part in fields}, len(cuts)), None
+        if arrow.is_list(kind) and _is_tensor_type(kind.value_type):
+            return self._lists(name, column, cuts)
+        if _is_tensor_type(kind) or pa.types.is_struct(kind):
+            values = self._numbers(name, column)
+            return self._wrapped([values[start:stop] for start, stop in cuts]), None
+        items = arrow.to_values(self._filled(name, column))
+        return [items[start:stop] for start, stop in cuts], None
+
+    def _wrapped(self, arrays: list[np.ndarray]) -> list[Any]:
+        return list(map(torch.from_numpy, arrays)) if self.format == "torch" else arrays
+
+    def _filled(self, name: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
+        """One value for all columns fills those of its own sort: a number fills numbers, and text fills text."""
+        value, kind = _setting(self.fill_null, name), column.type
+        if value is None or not column.null_count:
+            return column
+        if pa.types.is_null(kind):
+            return pa.chunked_array([pa.repeat(value, len(column))])
+        if isinstance(value, _NUMBERS) and arrow.is_number(kind):
+            value = _fitted(value, np.dtype(kind.to_pandas_dtype()), "fill_null", name)
+        elif not isinstance(self.fill_null, Mapping):
+            is_text = kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+            if not (is_text if isinstance(value, str | bytes) else pa.types.is_temporal(kind)):
+                return column
+        return pc.fill_null(column, pa.scalar(value, kind))
+
+    def _numbers(self, name: str, column: pa.ChunkedArray, *, writable: bool = True) -> np.ndarray:
+        kind = column.type
+        if pa.types.is_fixed_size_list(kind) and not column.null_count:
+            items = self._numbers(name, pc.list_flatten(column), writable=writable)
+            return items.reshape(len(column), kind.list_size, *items.shape[1:])
+        if column.null_count and (column := self._filled(name, column)).null_count:
+            raise _null_error(name)
+        if pa.types.is_temporal(kind):
+            column = column.cast(pa.int32() if kind.bit_width == 32 else pa.int64()).cast(pa.int64())
+        elif pa.types.is_null(column.type):  # lists that are all empty have no type
+            column = column.cast(pa.int64())
+        chunks = [chunk.to_numpy(zero_copy_only=False) for chunk in column.chunks] or [column.to_numpy()]
+        return np.concatenate(chunks) if writable or len(chunks) > 1 else chunks[0]
+
+    def _lists(self, name: str, column: pa.ChunkedArray, cuts: Cuts) -> Collated:
+        pad = _setting(self.pad, name)
+        if column.null_count and (pad is None or _setting(self.fill_null, name) is None):
+            raise _null_error(name, " and pad, which make it an empty list")
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        return self._rows(name, self._numbers(name, pc.list_flatten(column), writable=False), lengths, cuts)
+
+    def _rows(self, name: str, values: np.ndarray, lengths: np.ndarray, cuts: Cuts) -> Collated:
+        """Rows of these lengths, laid end to end in `values`, as one array a batch."""
+        pad, offsets = _setting(self.pad, name), offsets_of(lengths).tolist()
+        pad = pad if pad is None else _fitted(pad, values.dtype, "pad", name)
+        arrays, masks = [], []
+        for start, stop in cuts:
+            flat, width = values[offsets[start] : offsets[stop]], int(lengths[start:stop].max())
+            shape = (stop - start, width, *values.shape[1:])
+            if len(flat) == (stop - start) * width:
+                arrays.append(flat.reshape(shape).copy())
+                masks.append(np.ones(shape[:2] if pad is not None else 0, np.bool_))
+                continue
+            if pad is None:
+                raise ValueError(
+                    f"collate(): the rows of column {name!r} have lengths from {lengths[start:stop].min()} to {width};"
+                    " give pad=, such as collate(pad=0)"
+                )
+            array, mask = np.full(shape, pad), np.arange(width, dtype=lengths.dtype) < lengths[start:stop, None]
+            if width < _ROW_COPY_WIDTH:
+                array[mask] = flat
+            else:
+                for row, (first, last) in enumerate(pairwise(offsets[start : stop + 1])):
+                    array[row, : last - first] = values[first:last]
+            arrays.append(array)
+            masks.append(mask)
+        return self._wrapped(arrays), None if pad is None else self._wrapped(masks)
+
+    def _python_batch(self, records: Any) -> Any:
+        if not isinstance(records, list | tuple):
+            raise TypeError(f"collate() takes batches but got a {type(records).__name__}; put batch() before it")
+        if self.format == "arrow":
+            return self._table(arrow.from_records(records), [(0, len(records))])[0]
+        if isinstance(records[0], Mapping):
+            self._check_names(records[0])
+        return self._unnamed("record", list(records))
+
+    def _unnamed(self, name: str, values: list[Any]) -> Any:
+        """With no dict to hold a mask, padded rows come as `(rows, mask)`."""
+        (value,), masks = self._python(name, values)
+        return (value, masks[0]) if masks else value
+
+    def _python(self, name: str, values: list[Any]) -> Collated:
+        kinds, whole = set(map(type, values)), [(0, len(values))]
+        first = next((value for value in values if value is not None), None)
+        if isinstance(first, list):
+            return self._python_lists(name, values)
+        if type(None) in kinds:
+            fill = _setting(self.fill_null, name)
+            is_tensor = first is None or isinstance(first, (*_NUMBERS, np.ndarray, torch.Tensor, Mapping, tuple))
+            if is_tensor and (fill is None or not isinstance(first, (*_NUMBERS, type(None)))):
+                raise _null_error(name)
+            if isinstance(first, float) and isinstance(fill, int):
+                fill = float(fill)
+            if is_tensor or isinstance(fill, type(first)):
+                return self._python(name, [fill if value is None else value for value in values])
+        if isinstance(first, Mapping):
+            columns = arrow.transpose(values).items()
+            named = name != "record" and isinstance(self.pad, Mapping)
+            return _as_dicts({key: self._python(name if named else key, column) for key, column in columns}, 1), None
+        if isinstance(first, tuple):
+            fields = [self._unnamed(name, list(field)) for field in zip(*values, strict=True)]
+            return [type(first)(*fields) if hasattr(first, "_fields") else fields], None
+        if isinstance(first, _NUMBERS):
+            numbers = np.array(values)
+            if numbers.dtype.kind not in "biufc" or (kinds == {int} and numbers.dtype.kind == "f"):
+                raise TypeError(f"collate(): column {name!r} holds values that no one tensor type can hold")
+            return self._wrapped([numbers]), None
+        if isinstance(first, torch.Tensor) or (isinstance(first, np.ndarray) and first.dtype.kind in "biufc"):
+            asked = isinstance(self.pad, Mapping) and name in self.pad
+            if _setting(self.pad, name) is not None and (first.ndim == 1 or asked):
+                return self._rows(name, np.concatenate(values), np.array(list(map(len, values))), whole)
+            if len(shapes := {tuple(value.shape) for value in values}) > 1:
+                raise ValueError(f"collate(): column {name!r} has the shapes {sorted(shapes)}; give pad=, or resize")
+            if isinstance(first, np.ndarray):
+                return self._wrapped([np.stack(values)]), None
+            return [default_collate(values) if self.format == "torch" else np.stack(values)], None
+        return [values], None
+
+    def _python_lists(self, name: str, values: list[Any]) -> Collated:
+        item = next((item for row in values if row for item in row if item is not None), 0)
+        if isinstance(item, _NUMBERS):
+            return self._lists(name, pa.chunked_array([pa.array(values)]), [(0, len(values))])
+        return [values], None
+
+
+def _as_dicts(columns: dict[Any, Collated], count: int) -> list[dict[Any, Any]]:
+    flat = {}
+    for name, (values, masks) in columns.items():
+        flat[name] = values
+        if masks is not None:
+            if f"{name}_mask" in columns:
+                raise ValueError(f"collate(): padding {name!r} would replace the column '{name}_mask'; rename one")
+            flat[f"{name}_mask"] = masks
+    rows = zip(*flat.values(), strict=True) if flat else repeat((), count)
+    return list(map(dict, map(zip, repeat(list(flat)), rows)))
+
+
+def _setting(setting: Any, name: str) -> Any:
+    return setting.get(name) if isinstance(setting, Mapping) else setting
+
+
+def _is_tensor_type(kind: pa.DataType) -> bool:
+    if pa.types.is_fixed_size_list(kind):
+        return _is_tensor_type(kind.value_type)
+    is_time = pa.types.is_temporal(kind) and not pa.types.is_interval(kind)
+    return bool(arrow.is_number(kind) or is_time or pa.types.is_null(kind))
+
+
+def _fitted(value: Any, dtype: np.dtype, argument: str, name: str) -> Any:
+    with np.errstate(invalid="ignore"):
+        fitted = np.array(value).astype(dtype)[()]
+    if dtype.kind != "f" and fitted != value:
+        raise ValueError(f"collate(): {argument}={value!r} does not fit column {name!r}, which holds {dtype}")
+    return fitted
+
+
+def _null_error(name: str, more: str = "") -> ValueError:
+    return ValueError(f"collate(): column {name!r} has a null, which a tensor cannot hold; give fill_null{more}")

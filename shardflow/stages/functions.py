@@ -1,0 +1,214 @@
+"""The stages that call a user's function on each record."""
+
+import os
+import reprlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import compress, islice
+from operator import length_hint
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch.utils.data.datapipes.utils.common import validate_input_col
+
+from shardflow import arrow
+from shardflow.block import Batches, Block, Columns, Objects
+from shardflow.errors import add_context
+from shardflow.stages.base import RecordStage
+
+Column: TypeAlias = Any
+"""A key or index into a record, or a list of them, as torch's `input_col`."""
+
+_BOOL = frozenset({bool})
+_MAX_DRAWN = 64
+_MAX_GATHERED = 1024
+_brief = reprlib.Repr()
+_brief.maxdict, _brief.maxstring, _brief.maxother = 8, 80, 80
+
+
+def function_name(function: Any, *, located: bool = False) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    name = str(getattr(function, "__name__", type(function).__name__))
+    if located and name == "<lambda>":
+        return f"<lambda at {os.path.basename(function.__code__.co_filename)}:{function.__code__.co_firstlineno}>"
+    return name
+
+
+def describe_record(block: Block, index: int) -> str:
+    record = _brief.repr(block.slice(index, index + 1).records()[0])
+    return f"record {record}" + ("" if block.positions is None else f" at source position {block.positions[index]}")
+
+
+class FunctionStage(RecordStage):
+    runs_user_code = True
+
+    def __init__(self, function: Callable[..., Any], input_col: Column = None) -> None:
+        if not callable(function):
+            raise TypeError(f"{self.name}() takes a function, not {function!r}")
+        if isinstance(input_col, list | tuple):
+            validate_input_col(function, input_col)
+        self.function = function
+        self.input_col = input_col
+
+    def identity(self) -> str:
+        column = "" if self.input_col is None else f", input_col={self.input_col!r}"
+        return f"{self.name}({function_name(self.function)}{column})"
+
+    def __repr__(self) -> str:
+        return self.identity().replace("<lambda>", function_name(self.function, located=True))
+
+    def on_columns(self, record: Any) -> Any:
+        if isinstance(self.input_col, list | tuple):
+            return self.function(*(record[column] for column in self.input_col))
+        return self.function(record[self.input_col])
+
+    @property
+    def call(self) -> Callable[[Any], Any]:
+        return self.function if self.input_col is None else self.on_columns
+
+    def call_on_each(self, call: Callable[[Any], Any], values: list[Any], block: Block) -> list[Any]:
+        rest = iter(values)
+        try:
+            return [call(value) for value in rest]  # `map` would take a StopIteration from `call` for the end
+        except Exception as error:
+            raise self.blame(error, block, len(values) - length_hint(rest) - 1)  # noqa: B904
+
+    def blame(self, error: Exception, block: Block, index: int) -> Exception:
+        if isinstance(error, StopIteration):
+            error, error.__cause__ = RuntimeError("the function raised StopIteration"), error
+        add_context(error, f"in {self!r}, on {describe_record(block, index)}")
+        return error
+
+
+class Map(FunctionStage):
+    name = "map"
+
+    def __init__(self, function: Callable[..., Any], input_col: Column = None, output_col: Column = None) -> None:
+        super().__init__(function, input_col)
+        if input_col is None and output_col is not None:
+            raise ValueError("map(): output_col needs an input_col")
+        if isinstance(output_col, list | tuple):
+            if len(output_col) != 1:
+                raise ValueError(f"map(): output_col names one column, not {output_col!r}")
+            (output_col,) = output_col
+        self.output_col = output_col
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        call = self.function if self.input_col is None else self._replace_columns
+        yield Objects(self.call_on_each(call, block.records(), block), block.positions)
+
+    def _replace_columns(self, record: Any) -> Any:
+        result = self.on_columns(record)
+        changed = list(record) if isinstance(record, tuple) else record
+        if self.output_col == -1:
+            changed.append(result)
+        elif self.output_col is not None:
+            changed[self.output_col] = result
+        else:
+            first, *others = self.input_col if isinstance(self.input_col, list | tuple) else [self.input_col]
+            changed[first] = result
+            for column in sorted(others, reverse=True):
+                del changed[column]
+        return tuple(changed) if isinstance(record, tuple) else changed
+
+
+class Filter(FunctionStage):
+    name = "filter"
+    one_to_one = False
+    keeps_records = True
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        if isinstance(block, Columns) and self.input_col in block.table.column_names:
+            verdicts = self.call_on_each(self.function, arrow.to_values(block.table[self.input_col]), block)
+        else:
+            verdicts = self.call_on_each(self.call, block.records(), block)
+        if not _BOOL.issuperset(map(type, verdicts)):
+            verdicts = self.call_on_each(_as_bool, verdicts, block)
+        kept = np.frombuffer(bytes(verdicts), np.bool_)
+        if type(block) is Objects:
+            yield Objects(list(compress(block.items, verdicts)), block.positions_at(kept))
+        else:
+            yield block.take(np.flatnonzero(kept))
+
+
+def _as_bool(verdict: Any) -> bool:
+    # Truthiness would let a function that forgot to return drop every record.
+    if isinstance(verdict, bool | np.bool_) or getattr(verdict, "dtype", None) in (torch.bool, np.bool_):
+        return bool(verdict)
+    raise ValueError(f"a filter's function must return a bool, not {_brief.repr(verdict)}")
+
+
+class FlatMap(FunctionStage):
+    name = "flatmap"
+    one_to_one = False
+    multiplies = True
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        # Where this yields decides how its random draws interleave with later stages', so it goes by counts alone.
+        call, items = self.call, []
+        origins: list[int] = []
+
+        def gathered() -> Block:
+            result = Objects(items.copy(), block.positions_at(np.array(origins, np.int64)))
+            items.clear()
+            origins.clear()
+            return result
+
+        for index, record in enumerate(block.records()):
+            try:
+                for part, is_lazy in _parts(call(record)):
+                    items.extend(part)
+                    origins += [index] * len(part)
+                    if is_lazy or len(items) >= _MAX_GATHERED:
+                        yield gathered()
+            except Exception as error:
+                raise self.blame(error, block, index)  # noqa: B904
+        if items:
+            yield gathered()
+
+
+def _parts(results: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
+    """The results a few at a time, and whether more may follow."""
+    if isinstance(results, list | tuple):
+        yield results, False
+        return
+    rest, size = iter(results), 4
+    while len(part := list(islice(rest, size))) == size:
+        yield part, True
+        size = min(2 * size, _MAX_DRAWN)
+    yield part, False
+
+
+class Unbatch(RecordStage):
+    name = "unbatch"
+    one_to_one = False
+    multiplies = True
+    in_workers = False
+
+    def __init__(self, levels: int) -> None:
+        if levels < -1:
+            raise ValueError(f"unbatch(): unbatch_level is -1 for all levels, or a count of them, not {levels}")
+        self.levels = levels
+
+    def identity(self) -> str:
+        return f"unbatch({self.levels})"
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        levels = self.levels
+        while levels and isinstance(block, Batches):
+            block, levels = block.members, levels - (levels > 0)
+        if levels == 0 or (levels < 0 and isinstance(block, Columns)):
+            yield block
+        else:
+            yield Objects([item for record in block.records() for item in self._flatten(record, levels)])
+
+    def _flatten(self, record: Any, levels: int) -> Iterator[Any]:
+        if levels and isinstance(record, list):
+            for item in record:
+                yield from self._flatten(item, levels - (levels > 0))
+        elif levels <= 0:
+            yield record
+        else:
+            raise IndexError(f"unbatch(unbatch_level={self.levels}) found {_brief.repr(record)} where it needs a list")

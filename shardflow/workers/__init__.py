@@ -1,0 +1,1 @@
+"""Running users' Python: in the rank's process, or in workers that live across epochs."""
