@@ -3,5 +3,6 @@
 from shardflow.sort.options import SortOptions
 from shardflow.sort.records import sort_records
 from shardflow.sort.result import Sorted
+from shardflow.sort.tensors import sample_sort
 
-__all__ = ["SortOptions", "Sorted", "sort_records"]
+__all__ = ["SortOptions", "Sorted", "sample_sort", "sort_records"]

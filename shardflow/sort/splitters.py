@@ -10,14 +10,15 @@ SAMPLES_PER_BUCKET = 256
 MAX_SAMPLES = 1 << 20
 
 
-def sample_rows(rows: int, total: int, samples: int, rank: int) -> Indices:
-    """This rank's part of about `samples` rows among `total`: one from each of equal stretches of its `rows`.
+def sample_count(rows: int, total: int, samples: int) -> int:
+    """A rank's part of about `samples` rows among `total`. The sum follows the number of buckets, never its square."""
+    return min(rows, -(-rows * samples // max(1, total)))
 
-    The count follows the number of buckets, never its square. Drawing at random within a stretch keeps a period in the
-    data, or the same order on every rank, from skewing the sample.
-    """
-    count = min(rows, -(-rows * samples // max(1, total)))
-    edges = np.linspace(0, rows, count + 1).astype(np.int64)
+
+def sample_rows(rows: int, total: int, samples: int, rank: int) -> Indices:
+    """One row from each of `sample_count` equal stretches: at random, or a period in the data would skew them."""
+    count = sample_count(rows, total, samples)
+    edges = np.arange(count + 1) * rows // max(1, count)
     return np.random.default_rng(rank).integers(edges[:-1], edges[1:])
 
 
