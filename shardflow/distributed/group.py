@@ -29,6 +29,14 @@ def resolve(group: Any) -> Any:
     return dist.group.WORLD if group is None else group
 
 
+def carrier(group: Any, device: torch.device) -> torch.device:
+    """`device` if `group` can send tensors from it, or else the current device of a kind that it can."""
+    kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    if device.type in kinds:
+        return device
+    return resolve(group).bound_device_id or torch.device(kinds[0])
+
+
 def gloo_backend(group: Any) -> Any:
     """The gloo backend that carries the CPU tensors of `group`, or None."""
     if "cpu:gloo" not in dist.get_backend_config(group):
@@ -48,7 +56,7 @@ def disconnected(backend: Any, ranks: Iterable[int]) -> list[int]:
 
 
 def name_ranks(ranks: list[int]) -> str:
-    """ "rank 3" or "ranks 1, 2", for a message."""
+    """The words for `ranks` in a message."""
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     return "ranks " + ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")

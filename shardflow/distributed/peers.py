@@ -20,7 +20,7 @@ from shardflow.distributed.link import Cause, Link
 from shardflow.distributed.rendezvous import open_backend
 from shardflow.errors import Failure, PeerError
 
-__all__ = ["DEFAULT_TIMEOUT", "Peers", "is_initialised", "membership"]
+__all__ = ["DEFAULT_TIMEOUT", "Peers", "check_channels", "is_initialised", "membership"]
 
 DEFAULT_TIMEOUT = 1800.0
 _ROW_BYTES = 2048
@@ -53,6 +53,7 @@ class Peers:
         self._cause: Cause | None = None
         self._next_check = 0.0
         self._finalizer = weakref.finalize(self, _close_link, link, os.getpid())
+        _channels.add(self)
 
     @classmethod
     def alone(cls) -> "Peers":
@@ -234,6 +235,18 @@ class Peers:
             f"{name_ranks(others) if others else 'another rank'} is at a different point than rank {self.rank}; "
             "every rank must run the same chain, and iterate its loaders in the same order"
         )
+
+
+_channels: weakref.WeakSet[Peers] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_channels.clear)
+
+
+def check_channels(group: Any) -> None:
+    """Raises the error of a rank that has failed on any open channel over `group`."""
+    for peers in list(_channels):
+        if peers._link and resolve(peers._group and peers._group()) is group:
+            with peers.guard():
+                peers._link.raise_failure()
 
 
 def _as_bytes(buffer: Any) -> np.ndarray:
