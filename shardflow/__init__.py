@@ -9,8 +9,8 @@ from shardflow.dataloader2 import (
     SequentialReadingService,
 )
 from shardflow.errors import CorruptDataError, PeerError, StateError, UnevenError, WorkerError
-from shardflow.pipe import IterableWrapper, Pipe, register
-from shardflow.readers import mix, read_parquet, read_webdataset
+from shardflow.pipe import Pipe, register
+from shardflow.readers import IterableWrapper, mix, read_parquet, read_webdataset
 from shardflow.sharding import SHARDING_PRIORITIES
 from shardflow.sort import sample_sort
 

@@ -1,6 +1,6 @@
 """The pipe: a description of records, with a method for each stage. Nothing is read until it is iterated."""
 
-from collections.abc import Callable, Iterable, Iterator, MappingView, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import wraps
 from html import escape
@@ -8,7 +8,6 @@ from operator import index
 from os import PathLike
 from typing import Any, Literal, Self
 
-import numpy as np
 import pyarrow as pa
 import torch
 from torch.utils.data import DataChunk, IterDataPipe
@@ -22,7 +21,7 @@ from shardflow.plan import ops
 from shardflow.plan.explain import explain, outline
 from shardflow.plan.node import Op, Setting
 from shardflow.plan.plan import Plan
-from shardflow.plan.sources import ReadFiles, ReadOpaque, ReadSequence
+from shardflow.plan.sources import ReadFiles, ReadOpaque
 from shardflow.sharding import DEFAULT, Sharding
 from shardflow.sort.options import Key, Layout, SortOptions
 from shardflow.stages.base import RecordStage
@@ -46,7 +45,7 @@ class _Iteration:
     # torch's metaclass wraps an `__iter__` in a pipe's own class body, at 1.4 µs an item and with the constructor's
     # arguments, secrets included, in its error text.
     def __iter__(self: Any) -> Iterator[Any]:
-        return self._iterate()  # type: ignore[no-any-return]
+        return self._iterate()
 
 
 class Pipe(_Iteration, Guest, IterDataPipe):
@@ -152,7 +151,7 @@ class Pipe(_Iteration, Guest, IterDataPipe):
         """The records in each batch, through this many levels of lists; -1 for all."""
         return self.apply(Unbatch(unbatch_level))
 
-    def collate(
+    def collate(  # type: ignore[override]
         self,
         collate_fn: Callable[[Any], Any] | None = None,
         *,
@@ -342,27 +341,6 @@ class Shuffler(Pipe):
     def set_shuffle(self, shuffle: bool = True) -> Self:
         self.op = replace(self.op, enabled=bool(shuffle))
         return self
-
-
-class IterableWrapper(Pipe):
-    """Any iterable. A sequence, array or tensor is planned like a file; anything else is opaque.
-
-    With `deepcopy`, a stage that changes a sequence's record in place leaves the sequence as it was.
-    """
-
-    def __init__(self, iterable: Iterable[Any], deepcopy: bool = True) -> None:
-        if isinstance(iterable, set | frozenset):  # their order differs between processes, so ranks would overlap
-            iterable = sorted(
-                iterable, key=lambda item: (0, item) if isinstance(item, int | float) else (1, repr(item))
-            )
-        elif isinstance(iterable, dict | MappingView):
-            iterable = list(iterable)
-        if isinstance(iterable, Sequence | np.ndarray | torch.Tensor):
-            super().__init__(ReadSequence(iterable, deepcopy))
-        elif isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__"):
-            super().__init__(ReadOpaque(Foreign(iterable)))
-        else:
-            raise TypeError(f"IterableWrapper takes an iterable, not {type(iterable).__name__}")
 
 
 def as_pipe(datapipe: Any) -> Pipe:

@@ -1,19 +1,43 @@
-"""The functions that start a chain."""
+"""What starts a chain."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MappingView, Sequence
 from operator import index as as_int
 from typing import Any, Literal
 
+import numpy as np
+import torch
 from torch.utils.data import IterDataPipe
 
+from shardflow.foreign import Foreign
 from shardflow.pipe import Pipe, as_pipe
 from shardflow.plan.ops import MixOp
-from shardflow.plan.sources import ReadFiles
+from shardflow.plan.sources import ReadFiles, ReadOpaque, ReadSequence
 from shardflow.sources.parquet import ParquetFiles
 from shardflow.sources.webdataset import WebDatasetFiles
 
 OnError = Literal["raise", "skip"]
+
+
+class IterableWrapper(Pipe):
+    """Any iterable. A sequence, array or tensor is planned like a file; anything else is opaque.
+
+    With `deepcopy`, a stage that changes a sequence's record in place leaves the sequence as it was.
+    """
+
+    def __init__(self, iterable: Iterable[Any], deepcopy: bool = True) -> None:
+        if isinstance(iterable, set | frozenset):  # their order differs between processes, so ranks would overlap
+            iterable = sorted(
+                iterable, key=lambda item: (0, item) if isinstance(item, int | float) else (1, repr(item))
+            )
+        elif isinstance(iterable, dict | MappingView):
+            iterable = list(iterable)
+        if isinstance(iterable, Sequence | np.ndarray | torch.Tensor):
+            super().__init__(ReadSequence(iterable, deepcopy))
+        elif isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__"):
+            super().__init__(ReadOpaque(Foreign(iterable)))
+        else:
+            raise TypeError(f"IterableWrapper takes an iterable, not {type(iterable).__name__}")
 
 
 def read_parquet(

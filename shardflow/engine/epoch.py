@@ -64,7 +64,7 @@ class Epoch:
         rule = rule_for(plan, shape, peers.size, self.uneven)
         if peers.size > 1 or plan.setting.in_loader:
             signature = Signature.of(plan, prepared, peers.size)
-            self.start_state = State(run.seed, run.epoch, saved and saved.position, signature)
+            self.start_state = State(run.seed, run.epoch, saved.position if saved else None, signature)
             require_agreement(peers, plan, self.start_state, rule, shape.limit)
             if saved:
                 saved.require_chain(signature)

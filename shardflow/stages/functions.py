@@ -147,7 +147,8 @@ class FlatMap(FunctionStage):
 
     def apply(self, block: Block) -> Iterator[Block]:
         # Where this yields decides how its random draws interleave with later stages', so it goes by counts alone.
-        call, items = self.call, []
+        call = self.call
+        items: list[Any] = []
         origins: list[int] = []
 
         def gathered() -> Block:

@@ -60,7 +60,8 @@ class Measure(FunctionStage):
 
     def _from_column(self, record: Any) -> Any:
         value = record[self.column]
-        return len(value) if hasattr(value, "__len__") and getattr(value, "ndim", 1) else value
+        is_scalar = not hasattr(value, "__len__") or getattr(value, "shape", None) == ()
+        return value if is_scalar else len(value)
 
     def apply(self, block: Block) -> Iterator[Block]:
         lengths = self._from_arrow(block)
