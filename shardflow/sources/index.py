@@ -46,6 +46,14 @@ class Index:
 
 class IndexableFiles(Files):
     storage: Storage
+    paths: tuple[str, ...]
+    index: str | None
+
+    def urls(self) -> list[str]:
+        """Of the files that it reads."""
+        if self.index:
+            return [file.url for file in read_index(self.storage, self.index, self.name, self.paths, Meter()).files]
+        return [file.url for file in self.storage.find(self.paths)]
 
     @abstractmethod
     def build_index(self, progress: Progress) -> Index:
@@ -111,6 +119,12 @@ def read_index(storage: Storage, url: str, reader: str, paths: Sequence[str] | N
     ]
     details = table.drop_columns(_FILE_COLUMNS).replace_schema_metadata()
     return Index(files, details.take(rows) if paths else details, f"{revision}:{root}")
+
+
+def is_current(storage: Storage, url: str, revision: str) -> bool:
+    """Whether the index at `url` is still the one that was read with this revision."""
+    now = storage.stat(url)
+    return revision.startswith(f"{now.size}:{now.version}:")
 
 
 def _load(storage: Storage, url: str, meter: Meter) -> tuple[pa.Table, Mapping[str, Any], str]:

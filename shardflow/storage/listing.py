@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from shardflow.storage import local, remote
 from shardflow.storage.file import StoredFile
@@ -26,7 +26,7 @@ def expand_braces(paths: Sequence[str]) -> Iterator[str]:
             continue
         try:
             names = list(islice(braceexpand(path, escape=False), _MAX_NAMES + 1))
-        except UnbalancedBracesError:
+        except ValueError:
             raise ValueError(f"the braces in {redact(path)} do not pair up") from None
         if len(names) > _MAX_NAMES:
             raise ValueError(f"{redact(path)} expands to more than {_MAX_NAMES:,} names: check its range")

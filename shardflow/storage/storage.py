@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
@@ -52,6 +53,7 @@ class Storage:
         self._options = dict(options or {})
         self._cache = cache if isinstance(cache, Cache | None) else Cache(cache)
         self._remotes: dict[tuple[int, str], remote.Remote] = {}
+        self._windows: WeakKeyDictionary[Meter, int] = WeakKeyDictionary()
         self._first_seen: dict[StoredFile, StoredFile] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,10 +113,11 @@ class Storage:
 
         `work` runs in the CPU pool, once the bytes are there. What is under way or waiting weighs at most
         `ahead_bytes`, plus one request. With `ramp` it starts at one request and grows eightfold with each result
-        taken, so that a look at the first costs no more than that. Closing the iterator stops the downloads.
+        taken, so that a look at the first costs no more than that. A later call for the same `meter`, which is to say
+        the same run, goes on at the size reached. Closing the iterator stops the downloads.
         """
         pending: deque[tuple[_Job[Result], int]] = deque()
-        held, window = 0, 1 if ramp else _MAX_REQUESTS
+        held, window = 0, self._windows.get(meter, 1) if ramp else _MAX_REQUESTS
         try:
             for request in requests:
                 weight = max(request.result_bytes, sum(stop - start for start, stop in request.ranges))
@@ -126,6 +129,8 @@ class Storage:
                     yield pending[0][0].result()
                     held -= pending.popleft()[1]
                     window = min(window * _RAMP, _MAX_REQUESTS)
+                    if ramp:
+                        self._windows[meter] = window
             while pending:
                 yield pending[0][0].result()
                 pending.popleft()

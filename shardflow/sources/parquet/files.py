@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shardflow.errors import CorruptDataError
 from shardflow.meter import Meter
-from shardflow.sources.index import Index, IndexableFiles, Progress, read_index
+from shardflow.sources.index import Index, IndexableFiles, Progress, is_current, read_index
 from shardflow.sources.parquet.catalog import Entry, from_index, to_index
 from shardflow.sources.parquet.filters import Filter, Filters
 from shardflow.sources.parquet.footers import Footer, Footers, Summary
@@ -46,8 +46,8 @@ class ParquetFiles(IndexableFiles):
         if on_error not in ("raise", "skip"):
             raise ValueError(f"read_parquet: on_error must be 'raise' or 'skip', not {on_error!r}")
         self.storage = Storage(storage_options, cache)
-        self._paths = None if paths is None else check_paths(paths)
-        self._index = None if index is None else absolute(index)
+        self.paths = () if paths is None else check_paths(paths)
+        self.index = None if index is None else absolute(index)
         self._columns = _check_columns(columns)
         self._filter = None if filters is None else Filter(filters)
         self._skip = on_error == "skip"
@@ -65,20 +65,22 @@ class ParquetFiles(IndexableFiles):
 
     def __repr__(self) -> str:
         arguments = [
-            describe(self._paths) if self._paths else "",
-            f"index={describe((self._index,))}" if self._index else "",
+            describe(self.paths) if self.paths else "",
+            f"index={describe((self.index,))}" if self.index else "",
             self.options if len(self.options) <= 160 else self.options[:157] + "...",
         ]
         return f"{self.name}({', '.join(filter(None, arguments))})"
 
     def open(self, meter: Meter, *, refresh: bool = False) -> ParquetSource:
-        if self._source and (self._index or not refresh):
+        if self._source and not refresh:
             return self._source
-        if self._index:
-            index = read_index(self.storage, self._index, self.name, self._paths, meter)
+        if self.index:
+            if self._source and is_current(self.storage, self.index, self._source.revision):
+                return self._source
+            index = read_index(self.storage, self.index, self.name, self.paths, meter)
             summaries, partitions = from_index(index)
             self._summaries = dict(zip(index.files, summaries, strict=True))
-            partitions = _partition_paths(index.files) if self._paths else partitions
+            partitions = _partition_paths(index.files) if self.paths else partitions
             self._source = self._plan(index.files, partitions, index.revision, meter)
             return self._source
         files = self._list()
@@ -99,9 +101,9 @@ class ParquetFiles(IndexableFiles):
         return to_index(files, summaries, _partition_paths(files))
 
     def _list(self) -> list[StoredFile]:
-        if not self._paths:
+        if not self.paths:
             raise TypeError("building an index needs `paths`")
-        return self.storage.find(self._paths, lambda url: url.endswith(_SIDECARS))
+        return self.storage.find(self.paths, lambda url: url.endswith(_SIDECARS))
 
     def _plan(self, files: Sequence[StoredFile], paths: Sequence[str], revision: str, meter: Meter) -> ParquetSource:
         partitions = partition_table(paths)
@@ -129,7 +131,7 @@ class ParquetFiles(IndexableFiles):
             fingerprint=fingerprint,
             revision=revision,
             skip=self._skip,
-            prune=not self._index,
+            prune=not self.index,
         )
 
     def _summarise(self, files: Sequence[StoredFile], meter: Meter) -> None:

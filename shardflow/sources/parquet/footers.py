@@ -82,6 +82,7 @@ class Footers:
         def read_local(files: Sequence[StoredFile]) -> list[Footer | CorruptDataError]:
             return [self._read_local(file, meter) for file in files]
 
+        footers: Iterator[Footer | CorruptDataError]
         if all(is_local(file.url) for file in files):
             step = min(_FILES_A_TASK, len(files) // 8 + 1)
             footers = chain.from_iterable(

@@ -30,7 +30,8 @@ def partition_path(file: StoredFile, alone: bool) -> str:
 
 def partition_table(paths: Sequence[str]) -> pa.Table:
     """A row for each partition path. As in pyarrow, a column is int32 if all its values are, and else text."""
-    rows = [dict(map(unquote, part.split("=", 1)) for part in path.split("/") if part) for path in paths]  # type: ignore[misc]
+    pairs = ([part.split("=", 1) for part in path.split("/") if part] for path in paths)
+    rows = [{unquote(name): unquote(value) for name, value in row} for row in pairs]
     columns = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         text = pa.array([None if row.get(name, _NULL) == _NULL else row[name] for row in rows], pa.string())

@@ -85,7 +85,8 @@ class Reading:
         streams: dict[int, _Cursor] = {}
         try:
             for large, run in groupby(visits, lambda visit: visit.is_large):
-                with closing(self._streamed(run, streams) if large else self._fetched(run)) as blocks:
+                blocks = self._streamed(run, streams) if large else self._fetched(run)  # noqa: B031
+                with closing(blocks):
                     for block in blocks:
                         yield block
                         self._ramp = False
@@ -104,7 +105,7 @@ class Reading:
 
     def _fetched(self, visits: Iterable[Visit]) -> Generator[Block]:
         results = self._storage.map_fetched(
-            self._decode_task, map(_request, self._tasks(visits)), self._meter, self._ahead_bytes, ramp=self._ramp
+            self._decode_task, map(_request, self._tasks(visits)), self._meter, self._ahead_bytes
         )
         with closing(results):
             for ready, rest in results:
@@ -181,7 +182,7 @@ class Reading:
     def _block(self, visit: Visit, cursor: _Cursor, span: range) -> Columns:
         try:
             return self._selection.block(visit.entry, cursor.table, cursor.first, span)
-        except pa.ArrowException as error:  # a value that the widened type or the filter cannot take
+        except ValueError as error:  # a value that the widened type or the filter cannot take
             raise ValueError(f"read_parquet: row group {visit.group} of {visit.entry.file.shown}: {error}") from None
 
     def _tables(self, visit: Visit, lane: Lane | None) -> Generator[pa.Table]:
@@ -201,7 +202,8 @@ class Reading:
             where = f"row group {visit.group} of {visit.entry.file.shown}, at offset {visit.chunks[0].extent[0]},"
             if is_corruption(error):
                 raise CorruptDataError(
-                    f"read_parquet: {where} is corrupt ({str(error).strip()}). Replace the file, or pass on_error='skip'."
+                    f"read_parquet: {where} is corrupt ({str(error).strip()}). "
+                    "Replace the file, or pass on_error='skip'."
                 ) from None
             if isinstance(error, pa.ArrowNotImplementedError):
                 raise ValueError(f"read_parquet: {where} cannot be read by pyarrow ({error})") from None

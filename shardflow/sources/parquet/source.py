@@ -5,7 +5,6 @@ from itertools import groupby, islice
 from typing import TypeVar
 
 import numpy as np
-import pyarrow as pa
 
 from shardflow.block import Block, offsets_of
 from shardflow.meter import Meter
@@ -68,7 +67,7 @@ class ParquetSource(FileSource):
         """All the files' unpacked bytes a row, scaled by what the chosen columns of one row group decode to."""
         units = zip(self.files, self._groups, strict=True)
         sample = ((int(number), int(group)) for number, group in units if self._entries[number].summary)
-        for number, group, footer in self._with_footers(islice(sample, 1), meter):
+        for _, group, footer in self._with_footers(islice(sample, 1), meter):
             assert footer
             summaries = [entry.summary for entry in self._entries if entry.summary]
             unpacked = sum(each.unpacked_bytes for each in summaries) / sum(sum(each.group_rows) for each in summaries)
