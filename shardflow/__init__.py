@@ -1,5 +1,6 @@
 """Fast, exact data loading for PyTorch from Parquet and WebDataset shards."""
 
+from shardflow import sharded
 from shardflow.dataloader2 import (
     DataLoader2,
     DistributedReadingService,
@@ -8,6 +9,8 @@ from shardflow.dataloader2 import (
     ReadingServiceInterface,
     SequentialReadingService,
 )
+from shardflow.distributed.reduce import all_reduce
+from shardflow.distributed.stats import EpochStats
 from shardflow.errors import CorruptDataError, PeerError, StateError, UnevenError, WorkerError
 from shardflow.pipe import Pipe, register
 from shardflow.readers import IterableWrapper, mix, read_parquet, read_webdataset
@@ -21,6 +24,7 @@ __all__ = [
     "CorruptDataError",
     "DataLoader2",
     "DistributedReadingService",
+    "EpochStats",
     "InProcessReadingService",
     "IterableWrapper",
     "MultiProcessingReadingService",
@@ -31,8 +35,10 @@ __all__ = [
     "StateError",
     "UnevenError",
     "WorkerError",
+    "all_reduce",
     "mix",
     "read_parquet",
     "read_webdataset",
     "sample_sort",
+    "sharded",
 ]

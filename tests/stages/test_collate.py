@@ -1,0 +1,135 @@
+from collections import namedtuple
+from datetime import date, datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
+from torch.testing import assert_close
+from torch.utils.data import default_collate
+
+import shardflow as sf
+
+Pair = namedtuple("Pair", "left right")
+
+
+def from_columns(folder, **columns):
+    pq.write_table(pa.table(columns), folder / "a.parquet", row_group_size=2)
+    return sf.read_parquet(folder)
+
+
+def one_batch(dp, **options):
+    (batch,) = dp.batch(100).collate(**options)
+    return batch
+
+
+def test_columns_keep_their_types(tmp_path):
+    numbers = {str(kind): np.array([1, 0, 1], kind) for kind in ("bool", "int8", "uint32", "float16", "float64")}
+    others = {
+        "time": pa.array([datetime(1970, 1, 1, 0, 0, second) for second in range(3)], pa.timestamp("ms")),
+        "day": [date(1970, 1, 2)] * 3,
+        "text": pa.array(["a", None, "a"]).dictionary_encode(),
+        "blob": [b"x"] * 3,
+        "words": [["a"], [], ["b", "c"]],
+        "point": [{"x": 1.5, "name": "p"}] * 3,
+        "grid": pa.array([[[1, 2], [3, 4]]] * 3, pa.list_(pa.list_(pa.int16(), 2), 2)),
+    }
+    batch = one_batch(from_columns(tmp_path, **numbers, **others))
+    assert_close({name: batch[name] for name in numbers}, {k: torch.from_numpy(v) for k, v in numbers.items()})
+    assert_close([batch["time"], batch["day"]], [torch.tensor([0, 1000, 2000]), torch.tensor([1, 1, 1])])
+    assert (batch["text"], batch["blob"], batch["words"]) == (["a", None, "a"], others["blob"], others["words"])
+    assert batch["point"]["x"].tolist() == [1.5] * 3 and batch["point"]["name"] == ["p"] * 3
+    assert_close(batch["grid"], torch.tensor([[[1, 2], [3, 4]]] * 3, dtype=torch.int16))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda i: i,
+        lambda i: {"a": i, "b": i / 2, "c": i > 0, "d": np.float32(i), "e": {"f": torch.full((2, 3), i)}},
+        lambda i: (np.full(3, i, np.uint8), i),
+        lambda i: Pair(i, float(i)),
+    ],
+)
+def test_python_values_collate_as_default_collate_does(record):
+    records = [record(i) for i in range(4)]
+    batch, expected = one_batch(sf.IterableWrapper(records)), default_collate(records)
+    assert type(batch) is type(expected)
+    assert_close(batch, expected)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([0, 1, 2, 5, 200]), min_size=1, max_size=9), st.integers(1, 4))
+def test_padding_equals_pad_sequence(lengths, size):
+    rows = [list(range(1, length + 1)) for length in lengths]
+    sources = [
+        sf.IterableWrapper([{"x": row} for row in rows]),
+        sf.IterableWrapper([{"x": torch.tensor(row, dtype=torch.int64)} for row in rows]),
+        sf.IterableWrapper(rows).map_batches(lambda r: pa.table({"x": pa.array(r, pa.list_(pa.int64()))}), 3),
+    ]
+    for dp in sources:
+        for number, batch in enumerate(dp.batch(size).collate(pad=-1)):
+            tensors = [torch.tensor(row, dtype=torch.int64) for row in rows[number * size : (number + 1) * size]]
+            expected = pad_sequence(tensors, batch_first=True, padding_value=-1)
+            assert_close(batch, {"x": expected, "x_mask": expected > 0})
+
+
+@pytest.mark.parametrize("python_first", [False, True])
+def test_nulls_are_filled_or_named(tmp_path, python_first):
+    dp = from_columns(tmp_path, score=[None, 1.5, None], count=[1, 2, None], text=["a", None, "c"], ids=[[1], None, []])
+    dp = dp.map(dict) if python_first else dp
+    with pytest.raises(ValueError, match="column 'count' has a null"):
+        one_batch(dp, fill_null={"score": 0}, pad=0)
+    batch = one_batch(dp, fill_null=7, pad=0, format="numpy")
+    assert batch["score"].tolist() == [7, 1.5, 7] and batch["count"].dtype == np.int64
+    assert batch["text"] == ["a", None, "c"] and batch["ids_mask"].tolist() == [[True], [False], [False]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"x": [[1], [1, 2]]}, {}, "'x' have lengths from 1 to 2; give pad="),
+        ({"x": [[1], [None]]}, {}, "'x' has a null"),
+        ({"x": [[1]], "x_mask": [1]}, {"pad": 0}, "would replace the column 'x_mask'"),
+        ({"x": [[1]]}, {"pad": {"y": 0}}, r"pad names \['y'\]"),
+        ({"x": pa.array([[1]], pa.list_(pa.uint8()))}, {"pad": -100}, "pad=-100 does not fit column 'x'"),
+        ({"x": [1, None]}, {"fill_null": 0.5}, "fill_null=0.5 does not fit"),
+    ],
+)
+def test_what_cannot_be_a_tensor_is_named(tmp_path, columns, options, message):
+    with pytest.raises(ValueError, match=message):
+        one_batch(from_columns(tmp_path, **columns), **options)
+
+
+def test_records_with_different_fields_are_named():
+    with pytest.raises(ValueError, match=r"only some records of a batch have \['b'\]"):
+        one_batch(sf.IterableWrapper([{"a": 1}, {"a": 1, "b": 2}]))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_are_writable_and_stay_valid_while_held(tmp_path, workers):
+    dp = from_columns(tmp_path, x=range(20), y=[[i, i] for i in range(20)]).sharding_filter().global_sort("x")
+    with sf.DataLoader2(dp.batch(3).collate().map(dict), num_workers=workers) as loader:
+        first = list(loader)
+        for batch in first:
+            batch["x"] += 100
+            batch["y"] += 100
+        second = list(loader)
+    for held, shift in (first, 100), (second, 0):
+        assert torch.cat([batch["x"] for batch in held]).tolist() == list(range(shift, shift + 20))
+        assert torch.cat([batch["y"][:, 1] for batch in held]).tolist() == list(range(shift, shift + 20))
+
+
+def test_arrow_batches_span_row_groups(tmp_path):
+    dp = from_columns(tmp_path, x=range(7))
+    for source in dp, dp.map(dict):
+        batches = list(source.batch(3).collate(format="arrow"))
+        assert batches == pa.table({"x": range(7)}).to_batches(3)
+
+
+def test_a_collate_function_gets_the_records():
+    assert list(sf.IterableWrapper(range(5)).batch(2).collate(sum)) == [1, 5, 4]
