@@ -28,6 +28,7 @@ _FAREWELL_BYTES = 32 * 1024
 _SEAL = struct.Struct("<II")  # length and checksum, which tell a whole farewell from one that is still arriving
 _POLL = timedelta(milliseconds=50)
 _FLUSH_SECONDS = 1.0
+_LINGER_SECONDS = 0.025
 _FOREVER = timedelta(days=365)  # deadlines are kept here, where they can name the silent rank
 _PIECE_BYTES = 1 << 30
 
@@ -60,7 +61,8 @@ class Link:
         self._timeout = timeout
         self._others = [(self.rank + step) % self.size for step in range(1, self.size)]
         self._completed = 0
-        self._unfinished: list[Any] = []  # gloo reads and writes their buffers until the connection is cut
+        # Gloo's handles keep its sockets and threads alive, so none is held in a local that a traceback could keep.
+        self._unfinished: list[Any] = []
         self._waiter = futures.ThreadPoolExecutor(1, "shardflow-link")
         self._farewells = np.zeros((self.size, _FAREWELL_BYTES), np.uint8)
         self._farewell_receives = self._post(backend.recv, _FAREWELL, self._farewells.__getitem__)
@@ -70,13 +72,15 @@ class Link:
     def all_to_all(self, rows: np.ndarray) -> np.ndarray:
         """Sends row r to rank r, and returns the row that each rank sent here. No row may start with a zero."""
         received = np.zeros_like(rows)
-        work = self._backend.alltoall_base(torch.from_numpy(received), torch.from_numpy(rows), [], [], _FOREVER)
-        self._await_collective(work, lambda: np.flatnonzero(received[:, 0] == 0).tolist())
+        tensors = torch.from_numpy(received), torch.from_numpy(rows)
+        self._unfinished = [self._backend.alltoall_base(*tensors, [], [], _FOREVER)]
+        self._await_collective(lambda: np.flatnonzero(received[:, 0] == 0).tolist())
         return received
 
     def all_reduce(self, array: np.ndarray, op: Any) -> None:
         """Reduces `array` in place. All ranks must be known to pass the same shape."""
-        self._await_collective(self._backend.allreduce([torch.from_numpy(array)], op, _FOREVER), list)
+        self._unfinished = [self._backend.allreduce([torch.from_numpy(array)], op, _FOREVER)]
+        self._await_collective(list)
 
     def transfer(self, outgoing: dict[int, np.ndarray], incoming: dict[int, np.ndarray]) -> None:
         """Sends and fills byte arrays, by rank, without copying them. Both ends must know each length."""
@@ -87,9 +91,9 @@ class Link:
                         piece = torch.from_numpy(arrays[rank][start : start + _PIECE_BYTES])
                         self._unfinished.append(post([piece], rank, _DATA))
         except RuntimeError as error:
-            raise self._diagnose(error) from None
+            raise self._diagnose(error)  # noqa: B904 (it has its own cause, the traceback on the other rank)
         # A point-to-point wait cannot be polled (its timeout cuts the connection), so a thread does it.
-        done = self._waiter.submit(lambda works: [work.wait(_FOREVER) for work in works], list(self._unfinished))
+        done = self._waiter.submit(self._wait_for_transfer)
         self._await(lambda: bool(futures.wait([done], _POLL.total_seconds()).done), done.result, list)
 
     def arrive(self) -> None:
@@ -129,13 +133,17 @@ class Link:
         """Says farewell and frees the sockets and threads."""
         message = _seal(self._completed, self.cause or cause)
         self._flush(self._post(self._backend.send, _FAREWELL, lambda _: message))
+        # A rank that writes to a closed socket drops what it has not read from it, so give its reader thread a moment.
+        for _ in ticks(_LINGER_SECONDS):
+            if len(self._read_farewells()) == len(self._others):
+                break
         if self._unfinished:
             # Gloo has no abort, but a receive that times out fails all that is pending, which frees its threads.
             for work in self._post(self._backend.recv, _NEVER_SENT, lambda _: message):
                 with contextlib.suppress(RuntimeError):
                     work.wait(timedelta(milliseconds=1))
         self._waiter.shutdown()
-        del self._backend
+        del self._backend, self._unfinished, self._farewell_receives, self._arrival_messages
 
     def _post(self, post: Callable[..., Any], tag: int, array_for: Callable[[int], np.ndarray]) -> list[Any]:
         """Starts a send to, or a receive from, every rank that is still connected."""
@@ -152,9 +160,12 @@ class Link:
             with contextlib.suppress(RuntimeError):
                 work.wait(timedelta(seconds=max(0.001, deadline - time.monotonic())))
 
-    def _await_collective(self, work: Any, silent: Callable[[], list[int]]) -> None:
-        self._unfinished.append(work)
-        self._await(lambda: finishes_soon(work), work.wait, silent)
+    def _wait_for_transfer(self) -> None:
+        for index in range(len(self._unfinished)):
+            self._unfinished[index].wait(_FOREVER)
+
+    def _await_collective(self, silent: Callable[[], list[int]]) -> None:
+        self._await(lambda: finishes_soon(self._unfinished[0]), lambda: self._unfinished[0].wait(), silent)
 
     def _await(self, poll: Callable[[], bool], result: Callable[[], Any], silent: Callable[[], list[int]]) -> None:
         deadline = time.monotonic() + self._timeout
@@ -167,7 +178,7 @@ class Link:
         try:
             result()
         except RuntimeError as error:
-            raise self._diagnose(error) from None
+            raise self._diagnose(error)  # noqa: B904 (it has its own cause, the traceback on the other rank)
         self._unfinished.clear()
         self._completed += 1
 
