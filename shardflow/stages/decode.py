@@ -102,7 +102,7 @@ class Decode(RecordStage):
             except Exception as cause:  # parsers raise every kind of error on bad bytes
                 fault = f"cannot decode field {field!r} of {_describe(record)}: {cause}"
                 if self.on_error == "raise":
-                    remedy = "Repair it, leave the field out, or pass on_error='skip'"
+                    remedy = "Repair it, leave the field out, or call decode(on_error='skip')"
                     raise CorruptDataError(f"decode: {fault}. {remedy}") from cause
                 _log.warning("Skipping a sample: %s", fault)
                 return None

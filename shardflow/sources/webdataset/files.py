@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from shardflow.meter import Meter
 from shardflow.sources.base import FileSource, ReadOptions
-from shardflow.sources.index import Index, IndexableFiles, Progress, read_index
+from shardflow.sources.index import Index, IndexableFiles, Progress, is_current, read_index
 from shardflow.sources.webdataset.headers import BLOCK
 from shardflow.sources.webdataset.indexed import IndexedShards
 from shardflow.sources.webdataset.layout import DETAILS, describe_shard
@@ -73,10 +73,8 @@ class WebDatasetFiles(IndexableFiles):
         if self.index is None:
             source = StreamedShards(reader, self._find(), meter)
             return last if last and last.revision == source.revision else source
-        if last:
-            now = self.storage.stat(self.index)
-            if last.revision.startswith(f"{now.size}:{now.version}:"):
-                return last
+        if last and is_current(self.storage, self.index, last.revision):
+            return last
         return IndexedShards(reader, read_index(self.storage, self.index, self.name, self.paths, meter))
 
     def _find(self) -> list[StoredFile]:

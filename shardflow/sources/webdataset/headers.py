@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shardflow import wire
 from shardflow.block import Indices
 from shardflow.sources.webdataset import slots
 
@@ -67,8 +68,7 @@ class Members:
 def scan(buffer: Bytes) -> Members:
     """The files in `buffer`, which begins at a header."""
     blocks = buffer[: len(buffer) // BLOCK * BLOCK].reshape(-1, BLOCK)
-    offsets, headers, sizes, checksums = _valid_headers(blocks)
-    kinds = headers[:, _KIND]
+    offsets, kinds, sizes, checksums = _valid_headers(blocks)
     # An entry is a header and the long-name or PAX headers before it.
     is_last = ~_DESCRIBES_NEXT[kinds]
     overrides = _read_overrides(buffer, offsets, kinds, sizes)
@@ -81,7 +81,7 @@ def scan(buffer: Bytes) -> Members:
     entries = np.flatnonzero(_IS_FILE[kinds[lasts[:whole]]])
     files, starts = lasts[entries], bounds[entries]
 
-    names = _header_names(headers, files)
+    names = _header_names(blocks, offsets[files] // BLOCK)
     faults = dict.fromkeys(starts[kinds[files] == ord("S")].tolist(), _SPARSE)
     if overrides:
         names = _apply_overrides(names, starts, offsets[files], overrides, set(offsets[chain].tolist()), faults)
@@ -92,21 +92,20 @@ def scan(buffer: Bytes) -> Members:
 
 
 def _valid_headers(blocks: Bytes) -> tuple[Indices, Bytes, Indices, Indices]:
-    """The offset, bytes, size field and checksum of every block that is a well-formed header."""
+    """The offset, type flag, size field and checksum of every block that is a well-formed header."""
     # A checksum starts with three octal digits or spaces, which rules out nearly all data at four bytes a block.
     candidates = np.flatnonzero(blocks.view("<u4")[:, _CHECKSUM.start // 4] & 0xE8E8E8 == 0x202020)
-    headers = blocks.take(candidates, axis=0)
+    headers = np.frombuffer(wire.allocate(len(candidates) * BLOCK), np.uint8).reshape(-1, BLOCK)
+    blocks.take(candidates, axis=0, out=headers, mode="clip")  # any other mode would buffer `out`
     stated = _numbers(headers[:, _CHECKSUM])
     headers[:, _CHECKSUM] = ord(" ")
     halves = headers.reshape(-1, BLOCK // 2).sum(axis=1, dtype=np.uint16)  # the widest sum that cannot overflow
     excess = halves[::2].astype(np.int64) + halves[1::2] - stated
     sizes = _numbers(headers[:, _SIZE])
-    if excess.any() or (sizes < 0).any():
-        odd = np.flatnonzero(excess)
-        excess[odd] -= 256 * (headers[odd] >= 128).sum(axis=1)  # some old tars sum signed bytes
-        valid = (excess == 0) & (stated >= 0) & (sizes >= 0)
-        candidates, headers, sizes, stated = candidates[valid], headers[valid], sizes[valid], stated[valid]
-    return candidates * BLOCK, headers, sizes, stated
+    odd = np.flatnonzero(excess)
+    excess[odd] -= 256 * (headers[odd] >= 128).sum(axis=1)  # some old tars sum signed bytes
+    valid = (excess == 0) & (stated >= 0) & (sizes >= 0)
+    return candidates[valid] * BLOCK, headers[valid, _KIND], sizes[valid], stated[valid]
 
 
 def _numbers(fields: Bytes) -> Indices:
@@ -210,11 +209,11 @@ def _apply_overrides(
     return np.array(texts, np.bytes_)
 
 
-def _header_names(headers: Bytes, files: Indices) -> Names:
-    names = _texts(headers[files, _NAME])
-    prefixed = (headers[files, _PREFIX.start] != 0) & (headers[files, _MAGIC_END] != ord(" "))
+def _header_names(blocks: Bytes, rows: Indices) -> Names:
+    names = _texts(blocks[rows, _NAME])
+    prefixed = (blocks[rows, _PREFIX.start] != 0) & (blocks[rows, _MAGIC_END] != ord(" "))
     if prefixed.any():
-        names = np.where(prefixed, np.strings.add(np.strings.add(_texts(headers[files, _PREFIX]), b"/"), names), names)
+        names = np.where(prefixed, np.strings.add(np.strings.add(_texts(blocks[rows, _PREFIX]), b"/"), names), names)
     return names
 
 

@@ -76,14 +76,15 @@ class IndexedShards(FileSource):
             options.ahead_bytes,
         )
         with closing(fetched):
-            # A scan has a fixed cost, so small pieces share one. The first goes alone, for a quick start.
+            # A scan has a fixed cost, so small pieces share one: few at first, so that the first records come soon.
             held: list[tuple[_Piece, Any]] = []
-            room = 0
+            held_bytes, most = 0, 1
             for piece, data in fetched:
                 held.append((piece, data))
-                if (room := room - len(data)) <= 0:
+                held_bytes += len(data)
+                if len(held) == most or held_bytes >= size * 3 // 4:
                     yield from self._assemble(held, options.meter)
-                    held, room = [], size * 3 // 4
+                    held, held_bytes, most = [], 0, 2 * len(held)
             if held:
                 yield from self._assemble(held, options.meter)
 

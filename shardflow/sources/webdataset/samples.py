@@ -1,6 +1,8 @@
 """The block that holds WebDataset samples until Python needs them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +12,18 @@ import pyarrow.compute as pc
 from shardflow.block import Batches, Block, Columns, Indices, joined_positions
 from shardflow.sources.webdataset import slots
 from shardflow.sources.webdataset.names import to_bytes, to_text
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Making thousands of dicts sets off garbage collections that find nothing, and walk all of torch to find it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Samples(Block):
@@ -36,6 +50,7 @@ class Samples(Block):
         """The fields that these samples, or others read with them, have."""
         return _distinct(self._file_table["field"])[0].tolist()
 
+    @_collector_paused()
     def records(self, decoders: Mapping[str, Callable[[bytes], Any]] | None = None) -> list[Any]:
         """With `decoders`, those fields are converted first, each for all samples at once."""
         heads, files = self.heads.table, self._file_table
@@ -105,6 +120,6 @@ def _texts(names: pa.ChunkedArray) -> list[str]:
 
 
 def _distinct(names: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
-    """A dictionary column's names as text objects, and each row's index into them."""
-    encoded = names.combine_chunks()
+    """A column's distinct names as text objects, and each row's index into them."""
+    encoded = pc.dictionary_encode(names).combine_chunks()
     return np.array([to_text(name) for name in encoded.dictionary.to_pylist()], object), encoded.indices.to_numpy()

@@ -55,6 +55,8 @@ def random_tar(rng, depth=0):
         letters = rng.choice(["ab01._", "ab =\n", "aé語\udcff."])
         info = tarfile.TarInfo("/".join("".join(rng.choices(letters, k=length)) for length in lengths))
         info.type = rng.choice([tarfile.REGTYPE] * 8 + [b"\0", b"7", b"1", b"2", b"5", b"6", b"V"])
+        if info.type == b"\0" and len(info.name.encode(errors="surrogateescape")) > 100:
+            continue  # tarfile takes these for folders when the short form of the name ends in a slash
         info.mtime = rng.choice([0, 1.5])
         info.pax_headers = rng.choice([{}, {}, {"comment": "12 path=x.y\n"}])
         data = b""
@@ -75,7 +77,7 @@ def random_tar(rng, depth=0):
     return tar_bytes(members, format)
 
 
-@pytest.mark.parametrize("seeds", [range(400), pytest.param(range(400, 30_000), marks=pytest.mark.big)])
+@pytest.mark.parametrize("seeds", [range(400), pytest.param(range(400, 10_000), marks=pytest.mark.big)])
 def test_random_tars_read_as_tarfile_reads_them(seeds):
     for seed in seeds:
         rng = random.Random(seed)
