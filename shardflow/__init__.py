@@ -1,6 +1,9 @@
 """Fast, exact data loading for PyTorch from Parquet and WebDataset shards."""
 
-from shardflow import sharded
+from importlib import import_module
+from types import ModuleType
+
+from shardflow import compat, interop, sharded
 from shardflow.dataloader2 import (
     DataLoader2,
     DistributedReadingService,
@@ -12,12 +15,22 @@ from shardflow.dataloader2 import (
 from shardflow.distributed.reduce import all_reduce
 from shardflow.distributed.stats import EpochStats
 from shardflow.errors import CorruptDataError, PeerError, StateError, UnevenError, WorkerError
-from shardflow.pipe import Pipe, register
+from shardflow.pipe import Pipe, offer, register
 from shardflow.readers import IterableWrapper, mix, read_parquet, read_webdataset
 from shardflow.sharding import SHARDING_PRIORITIES
 from shardflow.sort import sample_sort
 
 register("global_sort")
+for _name, _make in {**compat.STAGES, "as_dataset": interop.PipeDataset, "as_node": interop.PipeNode}.items():
+    offer(_name, _make)
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Not imported above, since it takes names in torch's registry of stages.
+    if name == "datapipes":
+        return import_module("shardflow.datapipes")
+    raise AttributeError(f"module 'shardflow' has no attribute {name!r}")
+
 
 __all__ = [
     "SHARDING_PRIORITIES",

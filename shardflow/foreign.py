@@ -2,23 +2,32 @@
 
 import inspect
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import dropwhile, takewhile
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import cloudpickle
 from torch.utils.data import IterDataPipe, MapDataPipe
-from torch.utils.data.datapipes.iter import Batcher, FileLister, UnBatcher
+from torch.utils.data.datapipes import iter as torch_pipes
 
 from shardflow import seeds
+from shardflow.draws import DrawingApart
 from shardflow.sharding import DISTRIBUTED, MULTIPROCESSING, refuse_overlap
 
 _SEARCH_DEPTH = 4
 _SEARCH_WIDTH = 100_000
 _LEAVES = (str, bytes, int, float, type, FunctionType, ModuleType, type(None))
+_FORK_BUFFER = 1 << 16
+_PATIENCE = 32
+_FAMILIAR = frozenset(
+    getattr(torch_pipes, name)
+    for name in ("Batcher", "Concater", "FileLister", "FileOpener", "ShardingFilter", "Shuffler", "UnBatcher", "Zipper")
+)
 _started: WeakSet[Any] = WeakSet()
 
 
@@ -30,22 +39,29 @@ class Host(NamedTuple):
     workers: tuple[int, int] | None = None
     group: Any = None
     replaces_sharding: bool = False
-
-    @property
-    def salt(self) -> tuple[int, ...]:
-        return tuple(level[1] for level in (self.ranks, self.workers) if level and level[0] > 1)
+    salt: tuple[int, ...] = ()
+    """Sets this instance's random draws apart, behind the last sharding point."""
 
 
 class Guest:
     """A shardflow pipe, which may find itself inside an opaque part."""
 
     host: Host | None = None
+    foreign: "Foreign | None" = None
+    """What it stands for, if it is the start of a chain and opaque."""
+    runs_once = False
+    """What comes before it must not be copied into workers."""
 
     def upstream_pipes(self) -> list[Any]:
         raise NotImplementedError
 
     @property
     def sorts(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def batches(self) -> bool | None:
+        """True if it makes batches, False if it may take them apart, else None."""
         raise NotImplementedError
 
 
@@ -81,6 +97,24 @@ def _heeded(pipe: Any) -> int | None:
     return getattr(pipe, "sharding_group_filter", None)
 
 
+def _batches(pipe: Any) -> bool | None:
+    if isinstance(pipe, Guest):
+        return pipe.batches
+    return {torch_pipes.Batcher: True, torch_pipes.UnBatcher: False}.get(type(pipe))
+
+
+def _is_familiar(pipe: Any) -> bool:
+    """It shards only at a sharding point, leaves the global generators alone, and never changes what it yielded."""
+    if isinstance(pipe, Guest) and pipe.foreign and not pipe.foreign.is_pipe:
+        return False
+    return type(pipe) in _FAMILIAR or type(pipe).__module__.startswith("shardflow.")
+
+
+def share_a_fork(pipes: Iterable[Any]) -> bool:
+    """Whether two of them are branches of one `fork` or `demux`, and so must run in one process."""
+    return any(count > 1 for count in Counter(id(fork) for pipe in pipes for fork in Foreign(pipe).forks()).values())
+
+
 class Foreign:
     """An iterable that cannot be planned."""
 
@@ -108,7 +142,12 @@ class Foreign:
         return list(onward([self.iterable]))
 
     def pipes(self) -> list[Any]:
-        return list({id(pipe): pipe for path in self._paths for pipe in path}.values())
+        found, waiting = {}, [self.iterable]
+        while waiting:
+            if id(pipe := waiting.pop()) not in found:
+                found[id(pipe)] = pipe
+                waiting += reversed(upstream_of(pipe))
+        return list(found.values())
 
     def heeded(self) -> list[list[int | None]]:
         """For each path, the group that each of its sharding points heeds."""
@@ -121,13 +160,41 @@ class Foreign:
         return any(
             None not in groups
             and DISTRIBUTED not in groups
-            and any(isinstance(pipe, FileLister) or getattr(pipe, "reads_files", False) is True for pipe in path)
+            and any(
+                isinstance(pipe, torch_pipes.FileLister) or getattr(pipe, "reads_files", False) is True for pipe in path
+            )
             for path, groups in zip(self._paths, self.heeded(), strict=True)
         )
 
     def yields_batches(self) -> bool:
-        marks = (pipe for pipe in self._paths[0] if isinstance(pipe, Batcher | UnBatcher))
-        return isinstance(next(marks, None), Batcher)
+        return next((mark for mark in map(_batches, self._paths[0]) if mark is not None), False)
+
+    def is_familiar(self) -> bool:
+        return all(map(_is_familiar, self.pipes()))
+
+    def can_run_ahead(self) -> bool:
+        """Nobody could tell if its items were gathered before they are used, and none of them holds a file open."""
+
+        def leaves_files_open(path: list[Any]) -> bool:
+            outer = takewhile(lambda pipe: not getattr(type(pipe), "closes_files", False), path)
+            return any(isinstance(pipe, torch_pipes.FileOpener) for pipe in outer)
+
+        return self.is_familiar() and not any(map(leaves_files_open, self._paths))
+
+    def unsharded_source(self) -> Any | None:
+        """A source whose records would certainly come from every copy of this part."""
+        bare = (path for path in self._paths if all(_is_familiar(pipe) and not _shards(pipe) for pipe in path))
+        return next((path[-1] for path in bare), None)
+
+    def forks(self) -> list[Any]:
+        branches = (pipe for pipe in self.pipes() if getattr(type(pipe), "_is_child_datapipe", False))
+        return list({id(branch.main_datapipe): branch.main_datapipe for branch in branches}.values())
+
+    def widen_forks(self) -> None:
+        """Make room for one branch to be read blocks ahead of the others."""
+        for fork in self.forks():
+            if getattr(fork, "buffer_size", -1) >= 0:
+                fork.buffer_size = max(fork.buffer_size, _FORK_BUFFER)
 
     def sorts(self) -> bool:
         return any(isinstance(pipe, Guest) and pipe.sorts for pipe in self.pipes())
@@ -139,7 +206,9 @@ class Foreign:
     @cached_property
     def _can_be_copied(self) -> bool:
         """A sort must run in the rank's process, and an iterator's copies would not be spent with it."""
-        if self.sorts() or self._iterators():
+        if self._iterators() or any(
+            isinstance(pipe, Guest) and (pipe.sorts or pipe.runs_once) for pipe in self.pipes()
+        ):
             return False
         try:
             with open(os.devnull, "wb") as nowhere:
@@ -163,25 +232,37 @@ class Foreign:
             _started.add(holder)
         return iter(self.iterable)
 
-    def seed(self, shared: int, own: int) -> None:
+    def _dealt_later(self) -> set[int]:
+        """The ids of the sharding points and of all pipes before one."""
+        return {id(pipe) for path in self._paths for pipe in dropwhile(lambda pipe: not _shards(pipe), path)}
+
+    @contextmanager
+    def seeded(self, shared: int, own: int) -> Iterator[None]:
         """Pipes before a sharding point must draw alike in every instance; those behind one should not."""
-        before = {id(pipe) for path in self._paths for i, pipe in enumerate(path) if any(map(_shards, path[: i + 1]))}
-        for number, pipe in enumerate(self.pipes()):
-            if callable(getattr(type(pipe), "set_seed", None)):
-                alike = id(pipe) in before or isinstance(pipe, Guest)
-                pipe.set_seed(seeds.derive(shared if alike else own, number) >> 1)
+        dealt_later = self._dealt_later()
+        with ExitStack() as stack:
+            for number, pipe in enumerate(self.pipes()):
+                seed = seeds.derive(shared if id(pipe) in dealt_later or isinstance(pipe, Guest) else own, number) >> 1
+                if callable(getattr(type(pipe), "set_seed", None)):
+                    pipe.set_seed(seed)
+                deals = isinstance(pipe, torch_pipes.ShardingFilter) and pipe.num_of_instances > 1
+                if deals and not isinstance(pipe.source_datapipe, DrawingApart):
+                    stack.callback(setattr, pipe, "source_datapipe", pipe.source_datapipe)
+                    pipe.source_datapipe = DrawingApart(pipe.source_datapipe, seed, _PATIENCE)
+            yield
 
     @contextmanager
     def hosted(self, host: Host | None) -> Iterator[None]:
         """Shard the pipes for `host`, and leave them afterwards as the user had them."""
         for groups in self.heeded():
             refuse_overlap(groups)
+        dealt_later = self._dealt_later()
         with ExitStack() as stack:
             for pipe in self.pipes() if host else ():
                 assert host
                 if isinstance(pipe, Guest):
                     stack.callback(setattr, pipe, "host", pipe.host)
-                    pipe.host = host
+                    pipe.host = host._replace(salt=()) if id(pipe) in dealt_later else host
                 if _shards(pipe):
                     stack.enter_context(_sharded(pipe, host))
             yield

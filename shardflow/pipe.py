@@ -13,10 +13,10 @@ import torch
 from torch.utils.data import DataChunk, IterDataPipe
 from torch.utils.data.datapipes import iter as torch_pipes
 
-from shardflow import seeds, sinks
+from shardflow import retired, seeds, sinks
 from shardflow.engine import standalone, writing
 from shardflow.engine.prepare import SortResults
-from shardflow.foreign import Foreign, Guest
+from shardflow.foreign import Foreign, Guest, share_a_fork
 from shardflow.plan import ops
 from shardflow.plan.explain import explain, outline
 from shardflow.plan.node import Op, Setting
@@ -54,11 +54,12 @@ class Pipe(_Iteration, Guest, IterDataPipe):
     Iterating a pipe runs it in this process, with the sharding that was applied to it, and counts as one epoch.
     """
 
-    def __init__(self, op: Op, *inputs: "Pipe") -> None:
+    def __init__(self, op: Op, *inputs: IterDataPipe) -> None:
         self.op = op
-        self.inputs = inputs
+        self.inputs = tuple(map(as_pipe, inputs))
+        self.foreign = op.foreign if isinstance(op, ReadOpaque) else None
         # torch finds a pipe's inputs among its attributes.
-        self.wrapped = op.foreign.iterable if isinstance(op, ReadOpaque) and op.foreign.is_pipe else None
+        self.wrapped = self.foreign.iterable if self.foreign and self.foreign.is_pipe else None
         self._seed: int | None = None
         self._epoch = 0
         self._sorts = SortResults()
@@ -193,11 +194,11 @@ class Pipe(_Iteration, Guest, IterDataPipe):
 
     def concat(self, *datapipes: IterDataPipe) -> "Pipe":
         """These records, then each other pipe's."""
-        return Pipe(ops.ConcatOp(), self, *map(as_pipe, datapipes))
+        return combine(ops.ConcatOp(), self, *datapipes)
 
     def zip(self, *datapipes: IterDataPipe) -> "Pipe":
         """Tuples of one record from each pipe, until the shortest ends."""
-        return Pipe(ops.ZipOp(), self, *map(as_pipe, datapipes))
+        return combine(ops.ZipOp(), self, *datapipes)
 
     def fullsync(self, timeout: float | None = None) -> "Pipe":
         """Make `uneven="drop"` the loader's default: all ranks stop when the first runs out."""
@@ -264,7 +265,9 @@ class Pipe(_Iteration, Guest, IterDataPipe):
         if name in IterDataPipe.functions:
             register = IterDataPipe.functions[name]
             return wraps(register, ("__doc__",))(lambda *args, **kwargs: _adopted(register(self, *args, **kwargs)))
-        if not name.startswith("_") and (wrapped := vars(self).get("wrapped")) is not None:
+        retired.refuse_stage(name)
+        # With an `apply_sharding` of its own, torch would take the wrapper for a second sharding point.
+        if not name.startswith(("_", "apply_sharding")) and (wrapped := vars(self).get("wrapped")) is not None:
             return getattr(wrapped, name)
         if isinstance(member := getattr(type(self), name, None), property):  # it raised AttributeError itself
             return member.__get__(self)
@@ -276,6 +279,11 @@ class Pipe(_Iteration, Guest, IterDataPipe):
     @property
     def sorts(self) -> bool:
         return isinstance(self.op, ops.Sort)
+
+    @property
+    def batches(self) -> bool | None:
+        multiplies = isinstance(self.op, ops.Apply) and self.op.stage.multiplies
+        return True if self.op.size() else False if multiplies else None
 
     @property
     def reads_files(self) -> bool:
@@ -345,11 +353,17 @@ class Shuffler(Pipe):
 
 def as_pipe(datapipe: Any) -> Pipe:
     """Anyone's pipe as ours. torch's last `batch` and the stages behind it become ours, to keep ranks in step."""
-    if isinstance(datapipe, Pipe):
+    if isinstance(datapipe, Pipe) and type(datapipe).__iter__ is Pipe.__iter__:
         return datapipe
     if not isinstance(datapipe, torch.utils.data.IterableDataset | torch.utils.data.MapDataPipe):
         raise TypeError(f"expected a datapipe, not {type(datapipe).__name__}; wrap it in IterableWrapper")
     return _from_last_batch(datapipe) or Pipe(ReadOpaque(Foreign(datapipe)))
+
+
+def combine(op: Op, *datapipes: IterDataPipe) -> Pipe:
+    """A pipe of several inputs. Branches of one `fork` or `demux` make it a single opaque part."""
+    pipe = Pipe(op, *datapipes)
+    return Pipe(ReadOpaque(Foreign(pipe))) if share_a_fork(pipe.inputs) else pipe
 
 
 def _from_last_batch(pipe: Any) -> Pipe | None:
@@ -370,6 +384,12 @@ def _adopted(result: Any) -> Any:
     if isinstance(result, list | tuple):
         return type(result)(map(_adopted, result))
     return as_pipe(result) if isinstance(result, IterDataPipe) else result
+
+
+def offer(name: str, make: Callable[..., Any]) -> None:
+    """Give every `Pipe` the method `make(pipe, ...)`, for classes that are built on this module."""
+    method = wraps(make, ("__doc__",), ())(lambda self, *args, **kwargs: _adopted(make(self, *args, **kwargs)))
+    setattr(Pipe, name, method)
 
 
 def register(name: str) -> None:

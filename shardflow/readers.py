@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterDataPipe
 
 from shardflow.foreign import Foreign
-from shardflow.pipe import Pipe, as_pipe
+from shardflow.pipe import Pipe, as_pipe, combine
 from shardflow.plan.ops import MixOp
 from shardflow.plan.sources import ReadFiles, ReadOpaque, ReadSequence
 from shardflow.sources.parquet import ParquetFiles
@@ -98,4 +98,4 @@ def mix(
         raise ValueError(f"mix(): weights must be finite, not negative and not all 0, but are {shares}")
     drawn = [(branch, share / sum(shares)) for branch, share in zip(branches, shares, strict=True) if share]
     op = MixOp(tuple(share for _, share in drawn), stop, None if seed is None else as_int(seed))
-    return Pipe(op, *(branch for branch, _ in drawn))
+    return combine(op, *(branch for branch, _ in drawn))

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 
 from torch.utils.data import IterDataPipe
 
+from shardflow import retired
 from shardflow.foreign import Foreign
 
 __all__ = ["Adapter", "Shuffle"]
+__getattr__ = retired.module_getattr(__name__)
 
 
 class Adapter(ABC):

@@ -1,6 +1,6 @@
 """The iterator over one epoch."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 
@@ -9,7 +9,7 @@ class EpochIterator(Iterator[Any]):
 
     def __init__(self, items: Generator[Any, None, None]) -> None:
         self._items = items
-        self._next = items.__next__
+        self._next = self._step = items.__next__
         self._limit: int | None = None
         self._taken = 0
 
@@ -19,11 +19,22 @@ class EpochIterator(Iterator[Any]):
     def limit(self, num_batches: int | None) -> None:
         """Pause after this many more batches, until `resume`. None lifts the limit."""
         self._limit, self._taken = num_batches, 0
-        self._next = self._items.__next__ if num_batches is None else self._next_within_limit
+        self._next = self._step if num_batches is None else self._next_within_limit
 
     def resume(self) -> None:
         """Go on for as many batches again."""
         self._taken = 0
+
+    def before_each(self, callback: Callable[[], None]) -> None:
+        """Call it before each step from now on."""
+        items = self._items
+
+        def step() -> Any:
+            callback()
+            return next(items)
+
+        self._step = step
+        self._next = step if self._limit is None else self._next
 
     def close(self) -> None:
         self._items.close()
@@ -42,4 +53,4 @@ class EpochIterator(Iterator[Any]):
         if self._taken == self._limit:
             raise StopIteration
         self._taken += 1
-        return next(self._items)
+        return self._step()

@@ -8,6 +8,7 @@ from datetime import timedelta
 from functools import cached_property
 from operator import index
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -87,6 +88,8 @@ class DataLoader2:
         self._loaded: State | None = None
         self._latest: Epoch | None = None
         self._is_inside_epoch = False
+        self._trainer_reads_ahead, self._first_step = False, 0
+        self._before_last_step: State | None = None
         self._iterator: Callable[[], EpochIterator | None] = lambda: None
         self._meter, self._clock = Meter(), [0.0, 0.0]
         self._sorts = SortResults()
@@ -132,9 +135,25 @@ class DataLoader2:
             self.set_epoch(0)
 
     @property
-    def sampler(self) -> Self:
+    def sampler(self) -> Any:
         """Where trainers look for `set_epoch`."""
-        return self
+        return SimpleNamespace(set_epoch=self._announce_epoch)
+
+    def _announce_epoch(self, epoch: int) -> None:
+        """Lightning keeps a batch of a loader with no length in hand, and takes the first before it names the epoch.
+
+        A trainer that does so, and then goes on or turns out to want another epoch, gets states that count one less.
+        """
+        iterator, latest = self._iterator(), self._latest
+        if iterator and latest and latest.progress().step - self._first_step == 1 and not latest.is_finished:
+            iterator.before_each(self._hold_state)
+            self._trainer_reads_ahead |= epoch != latest.run.epoch
+        self.set_epoch(epoch)
+
+    def _hold_state(self) -> None:
+        if self._latest and not self._latest.is_finished:
+            self._before_last_step, self._next_epoch = self._latest.state(), self._latest.run.epoch + 1
+            self._trainer_reads_ahead = self._is_inside_epoch = True
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands, counting delivered batches only. It never communicates.
@@ -142,7 +161,7 @@ class DataLoader2:
         For a batched chain it is the same on all ranks, and resumes on any number of ranks and workers.
         """
         if self._latest and self._is_inside_epoch and not self._latest.is_finished:
-            return self._latest.state().to_dict()
+            return (self._before_last_step or self._latest.state()).to_dict()
         return (self._resumed or State(self._seed, self._next_epoch, None, self._signature())).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -187,8 +206,7 @@ class DataLoader2:
         self._pool = self._peers = None
         self._sorts = SortResults()
         if vars(self).pop("_pipe", None) is not None:
-            vars(self).pop("_chain", None)
-            vars(self).pop("_hooked", None)
+            self._forget_chain()
             for service in reversed(self._services):
                 service.finalize()
 
@@ -197,6 +215,13 @@ class DataLoader2:
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         self.shutdown()
+
+    def _forget_chain(self) -> None:
+        """With the workers, which hold copies of it."""
+        vars(self).pop("_chain", None)
+        vars(self).pop("_hooked", None)
+        if self._pool:
+            self._pool.close()
 
     def _asked(self, setting: str) -> Any:
         kinds = DistributedReadingService, InProcessReadingService, MultiProcessingReadingService
@@ -252,7 +277,10 @@ class DataLoader2:
         self._iterator = itself[0]
         meter = self._meter = Meter()
         clock = self._clock = [perf_counter(), 0.0]
-        self._latest, self._is_inside_epoch = None, False
+        self._latest, self._is_inside_epoch, self._before_last_step = None, False, None
+        if self._trainer_reads_ahead and (iterator := self._iterator()):
+            iterator.before_each(self._hold_state)
+            del iterator  # or dropping it would not end the epoch
         with ExitStack() as stack:
             stack.callback(lambda: clock.__setitem__(1, perf_counter()))
             with meter.timed(WAITED):
@@ -262,7 +290,7 @@ class DataLoader2:
             run = Run(self._seed, self._next_epoch, (), executor, meter, self._prefetch_bytes // 2)
             epoch = Epoch(plan, run, self._sorts, self._uneven, self._resumed)
             stack.enter_context(epoch.open(peers))
-            self._latest, self._is_inside_epoch = epoch, True
+            self._latest, self._is_inside_epoch, self._first_step = epoch, True, epoch.progress().step
             self._next_epoch, self._loaded = run.epoch + 1, None
             yield from epoch.items(self._device)
 
@@ -273,6 +301,14 @@ class DataLoader2:
         return self._peers
 
     def _start_workers(self, rank: int, stack: ExitStack) -> tuple[Plan, Executor]:
+        seeds = SeedGenerator(derive(self._seed, self._next_epoch), rank)
+        reset = None
+        for service in self._services:
+            reset = service.initialize_iteration(seeds, reset) if reset else service.initialize_iteration(seeds)
+            stack.callback(service.finalize_iteration)
+        if reset:
+            self._pipe = reset(self._pipe)
+            self._forget_chain()
         plan, hooked, executor = self._plan, self._hooked, IN_PROCESS
         if self.num_workers and (hooked or plan.needs_workers):
             if not (self._pool and self._pool.is_open):
@@ -280,10 +316,6 @@ class DataLoader2:
                 self._pool = WorkerPool(self.num_workers, shared, self._asked("multiprocessing_context"), self._timeout)
             executor = self._pool
             stack.callback(executor.clear)
-        seeds = SeedGenerator(derive(self._seed, self._next_epoch), rank)
-        for service in self._services:
-            service.initialize_iteration(seeds)
-            stack.callback(service.finalize_iteration)
         if hooked and hooked.start_epoch(executor, seeds):
             plan = Plan(Pipe(ReadOpaque(hooked)) if executor.workers else as_pipe(hooked.iterable), plan.setting)
         return plan, executor

@@ -5,12 +5,12 @@ from contextlib import closing
 from math import prod
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterDataPipe, get_worker_info
 
 from shardflow.distributed.peers import Peers, membership
 from shardflow.engine.epoch import Epoch
 from shardflow.engine.prepare import SortResults
-from shardflow.foreign import Host
+from shardflow.foreign import Foreign, Host
 from shardflow.plan.node import Setting
 from shardflow.plan.ops import Shard, Sort
 from shardflow.plan.plan import Chain, Plan
@@ -27,11 +27,7 @@ def plan_for(chain: Chain, host: Host | None) -> Plan:
         distributed = sorts and host.ranks is not None
         setting = Setting(distributed, host.replaces_sharding, seeds_agree=True, group=host.group, salt=host.salt)
         return Plan(chain, setting)
-    if sorts and worker:
-        raise RuntimeError(
-            "global_sort() cannot run inside a worker of torch's DataLoader, which sees only a part of the data and"
-            " cannot talk to other ranks; use shardflow.DataLoader2"
-        )
+    refuse_sort_in_worker(sorts)
     if sorts and ranks > 1:
         instances = _instances_applied(plan)
         if instances not in (None, 1, ranks):
@@ -45,16 +41,28 @@ def plan_for(chain: Chain, host: Host | None) -> Plan:
     in_torch_loader = worker or (ranks > 1 and any(each.applied == ((DEFAULT, ranks, rank),) for each in shardings))
     if not in_torch_loader:
         return plan
-    setting = Setting(seeds_agree=worker is not None, heeds_default=True, salt=(rank, worker.id if worker else 0))
-    plan = Plan(chain, setting)
-    if worker and worker.num_workers > 1 and getattr(worker.dataset, "_datapipe", worker.dataset) is chain:
-        for node in plan.nodes:
-            if node.key in plan.own_data and not isinstance(node.op, ReadOpaque):
-                raise ValueError(
-                    f"{node.label} has no sharding_filter(), so each of the DataLoader's workers would yield every"
-                    " record; add one"
-                )
-    return plan
+    dataset = worker and getattr(worker.dataset, "_datapipe", worker.dataset)
+    if worker and worker.num_workers > 1 and (source := _unsharded_source(dataset)) is not None:
+        raise ValueError(
+            f"{source!r} has no sharding_filter(), so each of the DataLoader's workers would yield every record;"
+            " add one"
+        )
+    # Records that a later pipe deals must first come alike in all instances.
+    is_last = dataset is chain or all(Foreign(chain).heeded())  # type: ignore[arg-type]
+    salt = (rank, worker.id if worker else 0) if is_last else ()
+    return Plan(chain, Setting(seeds_agree=worker is not None, heeds_default=True, salt=salt))
+
+
+def refuse_sort_in_worker(sorts: bool) -> None:
+    if sorts and get_worker_info():
+        raise RuntimeError(
+            "global_sort() cannot run inside a worker of torch's DataLoader, which sees only a part of the data and"
+            " cannot talk to other ranks; use shardflow.DataLoader2"
+        )
+
+
+def _unsharded_source(dataset: Any) -> Any | None:
+    return Foreign(dataset).unsharded_source() if isinstance(dataset, IterDataPipe) else None
 
 
 def _instances_applied(plan: Plan) -> int | None:

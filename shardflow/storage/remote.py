@@ -142,6 +142,13 @@ class Remote:
         _check_same(file, now.size, now.version)
         yield data
 
+    async def entries(self, folder: str) -> list[str]:
+        if not folder.endswith("/") and await self.stat(folder):
+            raise NotADirectoryError(f"{redact(folder)} is a file: give a folder")
+        path = self._path(folder)
+        names = await self._retried(folder, "ls", path, detail=False)
+        return [self._url(name, folder) for name in names if name.rstrip("/") != path.rstrip("/")]
+
     async def tree(self, folder: str) -> list[str]:
         """Every file below `folder`, hidden ones too, as relative paths."""
         path = self._path(folder).rstrip("/")

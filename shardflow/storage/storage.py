@@ -213,6 +213,12 @@ class Storage:
             yield buffer
             remote.wait(self._remote(url).put(url, memoryview(buffer.getvalue())))
 
+    def entries(self, folder: str) -> list[str]:
+        """The URLs of all that is directly inside `folder`, sorted. For a file it raises NotADirectoryError."""
+        if is_local(folder):
+            return [os.path.join(folder, name) for name in sorted(os.listdir(folder))]
+        return sorted(remote.wait(self._remote(folder).entries(folder)))
+
     def tree(self, folder: str) -> list[str]:
         """Every file below `folder`, hidden ones too, as relative paths."""
         return local.tree(folder) if is_local(folder) else remote.wait(self._remote(folder).tree(folder))

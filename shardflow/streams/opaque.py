@@ -1,7 +1,8 @@
 """The stream over an opaque part, with the per-record stages right behind it."""
 
+import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from time import perf_counter
@@ -10,12 +11,13 @@ from typing import Any
 from shardflow import seeds
 from shardflow.block import Objects, estimate_bytes
 from shardflow.copies import NotPlain, plain_copy
+from shardflow.draws import DrawingApart
 from shardflow.foreign import Foreign, Host
 from shardflow.sharding import MULTIPROCESSING
 from shardflow.stages.base import RecordStage
 from shardflow.streams.piece import Piece, Pieces, Reader
 from shardflow.streams.stream import BLOCK_BYTES, Dealing, Hand, Run, Stream, Traits
-from shardflow.streams.tasks import Costs, through
+from shardflow.streams.tasks import MAX_CHUNK, Costs, through
 from shardflow.streams.transform import Step, after_stages
 from shardflow.workers.jobs import IN_PROCESS, Handle, Job
 
@@ -52,11 +54,12 @@ class OpaqueScan(Stream):
     def _instance(self, worker: int) -> tuple[Host | None, Hand | None]:
         copies, hand = self.copies, self.hand
         if not copies:
-            return self.host, hand
+            return self.host and self.host._replace(salt=self.salt), hand
         if self.deals_to_workers:
             instances, instance, _ = hand or (1, 0, None)
             hand = Hand(instances * copies, instance * copies + worker, Dealing.STRIDE)
-        return (self.host or Host())._replace(workers=(copies, worker)), hand
+        salt = self.salt if self.deals_to_workers or copies == 1 else (*self.salt, worker)
+        return (self.host or Host())._replace(workers=(copies, worker), salt=salt), hand
 
     def describe(self) -> Traits:
         length = None
@@ -99,7 +102,7 @@ class OpaqueScan(Stream):
                 turns = min(reader.buffered for reader in readers)
                 parts = [reader.take(turns).block.records() for reader in readers]
                 records = parts[0] if len(parts) == 1 else list(chain.from_iterable(zip(*parts, strict=True)))
-                yield Piece(Objects(records), _replaying(delivered))
+                yield Piece(Objects(records), replaying(delivered))
                 delivered += len(records)
 
     def _collect(self, handle: Handle, labels: Sequence[str], run: Run) -> Pieces:
@@ -108,10 +111,11 @@ class OpaqueScan(Stream):
             (records, costs), is_last = handle.next()
             handle.run_ahead(run.ahead_bytes // (self.copies or 1))
             costs.report(labels, run.meter)
-            yield Piece(Objects(records), _replaying(0))
+            yield Piece(Objects(records), replaying(0))
 
 
-def _replaying(delivered: int) -> Any:
+def replaying(delivered: int) -> Any:
+    """Cursors for a stream whose only anchor is its start."""
     return lambda n: (None, delivered + n)
 
 
@@ -126,24 +130,28 @@ def run_opaque(
 ) -> Iterator[tuple[tuple[list[Any], Costs], bool]]:
     foreign, *stages = shared
     costs = Costs(1 + len(stages))
-    seeds.seed_globals(source_seed)
-    foreign.seed(shared_seed, source_seed)
     # All instances must draw the same stream to deal it right, so the stages may not draw from its generators.
-    apart = stage_seed if hand and hand.instances > 1 and any(stage.runs_user_code for stage in stages) else None
+    is_dealt = hand is not None and hand.instances > 1 and any(stage.runs_user_code for stage in stages)
+    seeds.seed_globals(stage_seed if is_dealt else source_seed)
+    foreign.widen_forks()
+    can_run_ahead = foreign.can_run_ahead()
     records: list[Any] = []
     size = 1
-    with foreign.hosted(host), closing(_results(_items(foreign, hand), stages, costs, apart)) as results:
+    with foreign.hosted(host), foreign.seeded(shared_seed, source_seed):
+        items: Iterable[Any] = _items(foreign, hand)
+        if is_dealt and not foreign.is_familiar():
+            items = DrawingApart(items, source_seed)
         try:
-            for record in results:
-                is_full = len(records) + 1 >= size or perf_counter() - costs.start > _BLOCK_SECONDS
-                if not is_full:
+            for results in _results(_chunks(items) if can_run_ahead else ([item] for item in items), stages, costs):
+                is_full = len(records) + len(results) >= size or perf_counter() - costs.start > _BLOCK_SECONDS
+                if not (is_full or can_run_ahead):
                     try:  # the pipe may change what it yielded once it is asked for more
-                        record = plain_copy(record)
+                        results = [*map(plain_copy, results)]
                     except (NotPlain, RecursionError):
-                        is_full = not in_worker
-                records.append(record)
+                        results, is_full = _pickled_copy(results) if in_worker else (results, True)
+                records += results
                 if is_full:
-                    size = min(8 * size, _MAX_BLOCK_RECORDS, 1 + BLOCK_BYTES // estimate_bytes(record))
+                    size = min(8 * size, _MAX_BLOCK_RECORDS, 1 + BLOCK_BYTES // estimate_bytes(records[-1]))
                     yield (records, _spent(costs)), False
                     records, costs.start = [], perf_counter()
         except Exception:
@@ -153,33 +161,50 @@ def run_opaque(
     yield (records, _spent(costs)), True
 
 
+def _pickled_copy(records: list[Any]) -> tuple[list[Any], bool]:
+    """A copy, or the records themselves and True: then sending them at once either works or says why not."""
+    try:
+        return pickle.loads(pickle.dumps(records, 5)), False
+    except Exception:
+        return records, True
+
+
 def _spent(costs: Costs) -> Costs:
     costs.seconds[0] = perf_counter() - costs.start - sum(costs.seconds)
     return costs.hand_over()
 
 
-def _items(foreign: Foreign, hand: Hand | None) -> Iterable[Any]:
+def _items(foreign: Foreign, hand: Hand | None) -> Iterator[Any]:
     if hand is None:
-        return foreign.iterate()
-    if hand.dealing is Dealing.STRIDE:
-        return islice(foreign.iterate(), hand.instance, None, hand.instances)
-    try:
-        run = hand.of(range(len(foreign.iterable)))  # type: ignore[arg-type]
-    except TypeError as error:
-        raise ValueError(f"sharding_filter(contiguous=True) needs a length, which {foreign!r} lacks") from error
-    return islice(foreign.iterate(), run.start, None if hand.instance == hand.instances - 1 else run.stop)
+        yield from foreign.iterate()
+    elif hand.dealing is Dealing.STRIDE:
+        yield from islice(foreign.iterate(), hand.instance, None, hand.instances)
+    else:
+        try:
+            run = hand.of(range(len(foreign.iterable)))  # type: ignore[arg-type]
+        except TypeError as error:
+            raise ValueError(f"sharding_filter(contiguous=True) needs a length, which {foreign!r} lacks") from error
+        yield from islice(foreign.iterate(), run.start, None if hand.instance == hand.instances - 1 else run.stop)
 
 
-def _results(items: Iterable[Any], stages: list[RecordStage], costs: Costs, seed: int | None) -> Any:
+def _chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
+    """Their sizes decide the order of the stages' random draws, so they depend on the data alone, not on the clock."""
+    items, size = iter(items), 1
+    while True:
+        chunk: list[Any] = []
+        try:
+            chunk.extend(islice(items, size))
+        except Exception:
+            yield from [chunk] if chunk else []
+            raise
+        if not chunk:
+            return
+        size = min(2 * size, MAX_CHUNK, 1 + BLOCK_BYTES // estimate_bytes(chunk[-1]))
+        yield chunk
+
+
+def _results(chunks: Iterator[list[Any]], stages: list[RecordStage], costs: Costs) -> Iterator[list[Any]]:
     if not stages:
-        yield from items
-        return
+        return chunks
     numbered: list[Any] = [None, *stages]  # as in `costs`, where the opaque part comes first
-    for index, item in enumerate(items):
-        if seed is not None:
-            sources = seeds.GlobalState()
-            seeds.seed_globals(seeds.nth(seed, index))
-        for block in through(numbered, Objects([item]), costs, 1):
-            yield from block.records()
-        if seed is not None:
-            sources.restore()
+    return (block.records() for chunk in chunks for block in through(numbered, Objects(chunk), costs, 1))
