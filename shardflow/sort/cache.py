@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from shardflow.distributed.peers import Peers
 from shardflow.sort.forms import Form
+from shardflow.sort.memory import MemoryPlan
 from shardflow.sort.result import Sorted
 from shardflow.sort.store import Held, OnDisk, OpenFile, aligned, serialize
 
@@ -35,7 +36,7 @@ class SortCache:
             for share in range(peers.rank, shares, peers.size)
         }
 
-    def open(self, ahead_bytes: int) -> Sorted | None:
+    def open(self, memory: MemoryPlan) -> Sorted | None:
         """The result, if every rank finds its shares, whole and from the same run. Collective."""
         summaries, shares = [], {}
         for share, path in self._paths.items():
@@ -46,7 +47,7 @@ class SortCache:
         if summaries[0] is None or any(summary != summaries[0] for summary in summaries):
             return None
         _, form, total, record_bytes = summaries[0]
-        return Sorted(form, total, record_bytes, shares, ahead_bytes)
+        return Sorted(form, total, record_bytes, shares, memory)
 
     def save(self, result: Sorted) -> None:
         """Collective. When it returns, all ranks have written their shares."""

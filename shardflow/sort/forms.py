@@ -13,6 +13,7 @@ from torch.utils.data import DataChunk
 from shardflow import arrow
 from shardflow.block import Batches, Block, Columns, Indices, Objects, concat, joined_positions
 from shardflow.sort.pickled import Pickled, pickle_all
+from shardflow.sources.webdataset import slots
 from shardflow.sources.webdataset.samples import Samples
 
 Kind = Literal["columns", "samples", "batches", "lists", "values", "pickles"]
@@ -69,16 +70,14 @@ class Form:
             return Objects(arrow.to_values(columns[0]), positions)
         if self.kind == "columns":
             schema = self.schema if names is None else pa.schema(map(self.schema.field, names), self.schema.metadata)
-            restored = [_restore(column, field.type) for column, field in zip(columns, schema, strict=True)]
-            table = pa.Table.from_arrays(restored, schema=schema) if restored else pa.table({"": positions}).select([])
-            return Columns(table, positions)
+            return Columns(_restored(columns, schema) if columns else pa.table({"": positions}).select([]), positions)
         *heads, members = columns
         offsets = members.offsets.to_numpy()
         table = pa.Table.from_struct_array(members.flatten())
-        batches = Batches(Columns(table), offsets - offsets[0], list if self.kind == "lists" else DataChunk)
         if self.kind == "samples":
-            return Samples(Columns(pa.table(heads, self.schema.names[:-1])), batches, positions)
-        return batches.placed(positions)
+            return _samples(_restored(heads, self.schema.remove(len(heads))), table, offsets - offsets[0], positions)
+        table = _restored(list(map(storable, table.columns)), pa.schema(self.schema[0].type))
+        return Batches(Columns(table), offsets - offsets[0], list if self.kind == "lists" else DataChunk, positions)
 
 
 PICKLES = Form("pickles", pa.schema({"record": pa.large_binary()}))
@@ -97,16 +96,21 @@ def flatten(block: Block) -> tuple[Form, list[pa.Array]]:
     if isinstance(block, Columns):
         return Form("columns", block.table.schema), [storable(column) for column in block.table.columns]
     if isinstance(block, Samples):
-        names = [*block.heads.table.column_names, "files"]
-        return _formed("samples", names, [*map(storable, block.heads.table.columns), _nest(block.files)])
+        heads, files = block.heads.table, _members(block.files)
+        files = _nest(pa.table({"field": files["field"], "data": slots.values(files["data"])}), block.files.offsets)
+        return Form("samples", heads.schema.append(pa.field("files", files.type))), [
+            *map(storable, heads.columns),
+            files,
+        ]
     if isinstance(block, Batches) and _is_nested(block):
-        return _formed(_BATCH_KINDS[block.wrapper], ["members"], [_nest(block)])
+        schema = pa.schema({"members": pa.struct(_members(block).schema)})
+        return Form(_BATCH_KINDS[block.wrapper], schema), [_nest(_members(block), block.offsets)]
     if isinstance(block, Pickled):
         return PICKLES, [block.pickles]
     records = block.records()
     if kind := _value_type(records):
         try:
-            return _formed("values", ["record"], [pa.array(records, kind)])
+            return Form("values", pa.schema({"record": kind})), [pa.array(records, kind)]
         except (OverflowError, UnicodeEncodeError):
             pass
     return PICKLES, [pickle_all(records)]
@@ -138,6 +142,10 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
     return pa.list_(fields[0], getattr(kind, "list_size", -1)) if arrow.is_list(kind) else kind
 
 
+def _restored(columns: Sequence[pa.Array], schema: pa.Schema) -> pa.Table:
+    return pa.Table.from_arrays(list(map(_restore, columns, schema.types)), schema=schema)
+
+
 def _restore(column: pa.Array, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
     if column.type == kind:
         return column
@@ -151,10 +159,6 @@ def _restore(column: pa.Array, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
     return pa.chunked_array([_restore(column[start : start + step], kind) for start in range(0, len(column), step)])
 
 
-def _formed(kind: Kind, names: list[str], columns: list[pa.Array]) -> tuple[Form, list[pa.Array]]:
-    return Form(kind, pa.schema(zip(names, (column.type for column in columns), strict=True))), columns
-
-
 def _value_type(records: list[Any]) -> pa.DataType | None:
     kinds = set(map(type, records))
     return _VALUE_TYPES.get(kinds.pop()) if len(kinds) == 1 else None
@@ -166,6 +170,21 @@ def _is_nested(block: Block) -> bool:
     return isinstance(block.members, Columns) and block.members.table.num_columns > 0
 
 
-def _nest(batches: Batches) -> pa.Array:
+def _members(batches: Batches) -> pa.Table:
     assert isinstance(batches.members, Columns)
-    return pa.LargeListArray.from_arrays(batches.offsets, storable(batches.members.table.to_struct_array()))
+    return batches.members.table
+
+
+def _nest(members: pa.Table, offsets: Indices) -> pa.Array:
+    rows = pa.StructArray.from_arrays(list(map(storable, members.columns)), members.column_names)
+    return pa.LargeListArray.from_arrays(offsets, rows)
+
+
+def _samples(heads: pa.Table, files: pa.Table, offsets: Indices, positions: Indices) -> Samples:
+    data = storable(files["data"])
+    edges = np.frombuffer(data.buffers()[1], np.int64, len(data) + 1, 8 * data.offset)
+    files = pa.table({
+        "field": storable(files["field"]).dictionary_encode(),
+        "data": slots.over(data.buffers()[2], edges[:-1], np.diff(edges)),
+    })  # fmt: skip
+    return Samples(Columns(heads), Batches(Columns(files), offsets), positions)

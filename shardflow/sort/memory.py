@@ -12,7 +12,7 @@ from shardflow.threads import thread_count
 _MIN_CHUNK_BYTES = 16 << 10
 _MAX_CHUNK_BYTES = 256 << 20  # far from the 2 GiB that an Arrow array can hold
 _CACHED_BYTES = 8 << 20
-_PIECE_BYTES = 256 << 10
+_PIECE_BYTES = 32 << 10
 # The working memory in chunks: the rounds of the exchange, and each task's input, keys and output.
 _EXCHANGE_CHUNKS, _TASK_CHUNKS = 6, 3
 
@@ -36,14 +36,9 @@ class MemoryPlan:
         working = (_EXCHANGE_CHUNKS + _TASK_CHUNKS * self.tasks) * self.max_chunk_bytes
         return max(0, self.limit - working)
 
-    @property
-    def ahead_bytes(self) -> int:
-        """What reading the result may hold: the working memory is free again by then."""
-        return _EXCHANGE_CHUNKS * self.max_chunk_bytes
-
-    def chunk_bytes(self, rank_bytes: int) -> int:
+    def chunk_bytes(self, total_bytes: int) -> int:
         """Chunks that fit the processor's cache, unless cutting each into a piece for every bucket makes crumbs."""
-        return min(self.max_chunk_bytes, max(_CACHED_BYTES, math.isqrt(rank_bytes * _PIECE_BYTES)))
+        return min(self.max_chunk_bytes, max(_CACHED_BYTES, math.isqrt(total_bytes * _PIECE_BYTES)))
 
 
 def host_allowance() -> int:

@@ -38,7 +38,7 @@ def split_order(columns: Sequence[KeyColumn], splitters: int) -> tuple[Indices, 
 
 def _order(columns: Sequence[KeyColumn], first_splitter: int | None) -> Indices:
     count = len(columns[0].values)
-    order = np.arange(count)
+    order = None
     bits = _Bits(chain.from_iterable(map(digits_of, columns)))
     rows: Rows = slice(None)  # those that still tie, in their present order
     places: Rows = slice(None)  # where they stand in `order`
@@ -52,7 +52,7 @@ def _order(columns: Sequence[KeyColumn], first_splitter: int | None) -> Indices:
         words |= np.arange(count, dtype=np.uint64)
         words.sort()
         moved = (words & ((1 << index_bits) - 1)).view(np.int64)
-        if isinstance(rows, slice):
+        if order is None or isinstance(rows, slice):
             order = ordered = moved
         else:
             order[places] = ordered = rows[moved]
@@ -64,7 +64,7 @@ def _order(columns: Sequence[KeyColumn], first_splitter: int | None) -> Indices:
         rows, places = ordered[tied], tied if isinstance(places, slice) else places[tied]
         groups = _number_groups(words[tied])
         bits.keep(moved[tied])
-    return order
+    return np.arange(count) if order is None else order
 
 
 class _Bits:

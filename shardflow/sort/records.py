@@ -19,6 +19,7 @@ from shardflow.errors import PeerError
 from shardflow.meter import Meter
 from shardflow.sort.cache import SortCache
 from shardflow.sort.forms import PICKLES
+from shardflow.sort.gather import bytes_between
 from shardflow.sort.memory import MemoryPlan, host_allowance
 from shardflow.sort.options import SortOptions
 from shardflow.sort.result import Sorted
@@ -41,7 +42,7 @@ def sort_records(
     cache = None
     if options.cache_folder is not None and identity is not None:
         cache = SortCache(options.cache_folder, f"{identity}\n{options.identity()}", shares, peers)
-        if result := cache.open(memory.ahead_bytes):
+        if result := cache.open(memory):
             return result
     for folder in filter(None, [options.scratch, cache and options.cache_folder]):
         os.makedirs(folder, exist_ok=True)  # a bad path should fail now, not after hours of reading
@@ -53,6 +54,7 @@ def sort_records(
         result = _sort(intake, options, memory, new_shelf, peers, shares, meter)
         if cache:
             cache.save(result)
+            return cache.open(memory) or result  # which frees the memory and the scratch space
     return result
 
 
@@ -100,7 +102,9 @@ class _Intake:
             ranges.append((positions[0], positions[-1]))
             census.may_repeat_positions |= not np.all(positions[:-1] < positions[1:])
             census.rows += len(batch)
-            census.record_bytes += row_type.record_batch(batch).nbytes
+            census.record_bytes += int(
+                bytes_between(row_type.record_batch(batch).columns, np.array([0, len(batch)]))[0]
+            )
             census.key_bytes += row_type.key_batch(batch).nbytes
         census.may_repeat_positions |= any(before[1] >= after[0] for before, after in pairwise(sorted(ranges)))
         census.weight = weight_of(held for _, held in self._held)
@@ -133,7 +137,7 @@ def _sort(
     total, weight = sum(census.rows for census in censuses), sum(census.weight for census in censuses)
     pieces: dict[int, dict[int, Held]] = {share: {} for share in range(peers.rank, shares, peers.size)}
     if not total:
-        return Sorted(PICKLES, 0, 1, {share: [] for share in pieces}, memory.ahead_bytes)
+        return Sorted(PICKLES, 0, 1, {share: [] for share in pieces}, memory)
     types = [row_type for census in censuses for row_type in census.types]
     row_type = common_type(types, numbered=any(census.may_repeat_positions for census in censuses))
     copyable = all(
@@ -142,7 +146,7 @@ def _sort(
     sorter = SampleSorter(
         row_type,
         memory,
-        chunk_bytes=memory.chunk_bytes(weight // peers.size),
+        chunk_bytes=memory.chunk_bytes(weight),
         key_bytes=sum(census.key_bytes for census in censuses) // total,
         exchange=Exchange(peers, meter, share_memory=copyable and weight // peers.size >= _MIN_SHARED_BYTES),
         new_shelf=new_shelf,
@@ -150,10 +154,10 @@ def _sort(
     deal = partial(deal_contiguous if options.layout == "contiguous" else deal_interleaved, total=total, shares=shares)
     for share, start, piece in sorter.sort(intake.hand_over(row_type, new_shelf()), total, weight, deal):
         pieces[share][start] = piece
-    # Rounded, so that it does not turn on how the input happened to be cut into blocks.
+    # Rounded, since a pickle's size can vary with the way its record took.
     record_bytes = 1 << round(math.log2(max(1, sum(census.record_bytes for census in censuses) / total)))
     in_order = {share: [found[start] for start in sorted(found)] for share, found in pieces.items()}
-    return Sorted(row_type.form, total, record_bytes, in_order, memory.ahead_bytes)
+    return Sorted(row_type.form, total, record_bytes, in_order, memory)
 
 
 def _is_copied_whole(kind: pa.DataType | None) -> bool:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from shardflow.block import Block, offsets_of
 from shardflow.sort.forms import Form
 from shardflow.sort.gather import take_rows
+from shardflow.sort.memory import MemoryPlan
 from shardflow.sort.store import Held, InMemory
 from shardflow.sources.base import ReadOptions, Source
 from shardflow.threads import map_ahead
@@ -26,17 +27,19 @@ Part = tuple[int, range]
 class Sorted:
     """This rank's shares of a sort's result. They can be read any number of times, until `close`."""
 
-    def __init__(self, form: Form, total: int, record_bytes: int, shares: Mapping[int, list[Held]], ahead_bytes: int):
+    def __init__(
+        self, form: Form, total: int, record_bytes: int, shares: Mapping[int, list[Held]], memory: MemoryPlan
+    ) -> None:
         self.form = form
         self.total = total
         self.record_bytes = record_bytes
         self.shares = shares
-        self._ahead_bytes = ahead_bytes
+        self._memory = memory
 
     def source(self, share: int) -> Source:
         if share not in self.shares:
             raise ValueError(f"this rank holds shares {sorted(self.shares)} of the sort, not {share}")
-        return _Share(self.form, self.shares[share], self.record_bytes, self._ahead_bytes)
+        return _Share(self.form, self.shares[share], self.record_bytes, self._memory)
 
     def close(self) -> None:
         """Gives back the memory and the scratch space. Blocks that were read stay valid."""
@@ -46,8 +49,8 @@ class Sorted:
 
 
 class _Share(Source):
-    def __init__(self, form: Form, pieces: list[Held], record_bytes: int, ahead_bytes: int) -> None:
-        self._form, self._pieces, self._ahead_bytes = form, pieces, ahead_bytes
+    def __init__(self, form: Form, pieces: list[Held], record_bytes: int, memory: MemoryPlan) -> None:
+        self._form, self._pieces, self._memory = form, pieces, memory
         self._starts = [0, *accumulate(piece.rows for piece in pieces)]
         self._row_bytes = [piece.nbytes // piece.rows + 8 for piece in pieces]
         count = self._starts[-1]
@@ -57,38 +60,50 @@ class _Share(Source):
         self.schema = form.schema if form.kind == "columns" else None
 
     def read(self, spans: Iterable[range], options: ReadOptions) -> Iterator[Block]:
-        ahead_bytes = min(options.ahead_bytes, self._ahead_bytes)
-        block_bytes = max(1, min(_BLOCK_BYTES, ahead_bytes // 4))
         names = None
         if options.columns is not None and self.schema is not None:
             names = [name for name in self.schema.names if name in options.columns] or self.schema.names[:1]
-        gather, tasks = partial(self._gather, names), self._tasks(spans, block_bytes)
-        if all(isinstance(piece, InMemory) for piece in self._pieces):  # slices are not worth another thread
-            yield from map(gather, tasks)
+        block_bytes = min(_BLOCK_BYTES, self._memory.max_chunk_bytes)
+        gather, tasks = partial(self._gather, names), self._tasks(self._parts(spans), block_bytes)
+        if len(self._pieces) <= 1 or all(isinstance(piece, InMemory) for piece in self._pieces):
+            yield from map(gather, tasks)  # not worth another thread
         else:
-            yield from map_ahead(gather, tasks, weigh=lambda _: block_bytes, max_bytes=ahead_bytes // 2)
+            weigh, ahead = self._bytes_in, options.ahead_bytes
+            yield from map_ahead(gather, tasks, weigh=weigh, max_bytes=ahead, max_tasks=self._memory.tasks)
 
-    def _tasks(self, spans: Iterable[range], block_bytes: int) -> Iterator[list[Part]]:
-        """The spans, cut where pieces end and grouped into blocks. A long stretch of one piece is a block by itself."""
-        parts: list[Part] = []
-        filled = 0
+    def _parts(self, spans: Iterable[range]) -> Iterator[Part]:
+        """The spans, cut where pieces end and joined where one goes on from the last in the same piece."""
+        last: Part | None = None
         for span in spans:
             while span:
                 piece = bisect_right(self._starts, span.start) - 1
-                row_bytes = self._row_bytes[piece]
-                in_piece = -((span.start - self._starts[piece + 1]) // span.step)
-                count = min(len(span), in_piece, max(1, block_bytes // row_bytes))
-                if parts and count * row_bytes >= block_bytes // 8:
-                    yield parts
-                    parts, filled = [], 0
-                parts.append((piece, span[:count]))
-                filled += count * row_bytes
-                span = span[count:]
-                if filled >= block_bytes or count * row_bytes >= block_bytes // 8:
-                    yield parts
-                    parts, filled = [], 0
-        if parts:
-            yield parts
+                count = -((span.start - self._starts[piece + 1]) // span.step)
+                part, span = span[:count], span[count:]
+                if last and last[0] == piece and last[1].stop == part.start and last[1].step == part.step == 1:
+                    part = range(last[1].start, part.stop)
+                elif last:
+                    yield last
+                last = piece, part
+        if last:
+            yield last
+
+    def _tasks(self, parts: Iterable[Part], block_bytes: int) -> Iterator[list[Part]]:
+        """Short parts in groups of `block_bytes`, and long ones, which need no copy, by themselves."""
+        group: list[Part] = []
+        filled = 0
+        for part in parts:
+            nbytes = len(part[1]) * self._row_bytes[part[0]]
+            is_long = nbytes >= block_bytes // 8
+            if group and (is_long or filled >= block_bytes):
+                yield group
+                group, filled = [], 0
+            group.append(part)
+            filled += block_bytes if is_long else nbytes
+        if group:
+            yield group
+
+    def _bytes_in(self, parts: list[Part]) -> int:
+        return sum(len(span) * self._row_bytes[piece] for piece, span in parts)
 
     def _gather(self, names: Sequence[str] | None, parts: list[Part]) -> Block:
         if not self._pieces:
@@ -98,9 +113,13 @@ class _Share(Source):
         for piece, span in parts:
             by_piece[piece].append(span)
         slices = {}
-        for piece, spans in by_piece.items():
-            batch = self._pieces[piece].read(partial(_select, columns, self._starts[piece], spans))
-            slices[piece] = map(batch.slice, accumulate(map(len, spans), initial=0), map(len, spans))
+        for number, spans in by_piece.items():
+            piece = self._pieces[number]
+            if columns is None and list(map(len, spans)) == [piece.rows]:
+                batch = piece.load()
+            else:
+                batch = piece.read(partial(_select, columns, self._starts[number], spans))
+            slices[number] = map(batch.slice, accumulate(map(len, spans), initial=0), map(len, spans))
         batch = _joined([next(slices[piece]) for piece, _ in parts])
         return self._form.block(batch.columns, _positions([span for _, span in parts]), names)
 

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,26 @@ from shardflow.block import Indices, offsets_of
 from shardflow.distributed.exchange import Exchange, Parcel
 from shardflow.distributed.peers import Peers
 from shardflow.meter import Meter
-from shardflow.sort.gather import take_rows
+from shardflow.sort.gather import bytes_between, take_rows
 from shardflow.sort.memory import MemoryPlan
 from shardflow.sort.order import sort_order, split_order
 from shardflow.sort.rows import RowType
 from shardflow.sort.splitters import MAX_SAMPLES, SAMPLES_PER_BUCKET, sample_rows, splitter_places
-from shardflow.sort.store import Held, Shelf
+from shardflow.sort.store import Deferred, Held, InMemory, Shelf
 from shardflow.threads import map_ahead
 
 Deal = Callable[[int, int], Iterable[tuple[int, int, slice]]]
 
 _ORDERING_BYTES = 16  # what ordering a row takes beside the row, as a share of a task's three chunks
-_MIN_PIECE_BYTES = 32 << 10
+_MIN_PIECE_BYTES = 8 << 10
+_MIN_SPILL_BYTES = 32 << 10
 _MIN_FAN_OUT = 8
 _MIN_SAMPLES_PER_BUCKET = 16
 _ROUND_CHUNKS = 1.5
+
+
+def rows_of(held: Iterable[Held]) -> int:
+    return sum(part.rows for part in held)
 
 
 def weight_of(held: Iterable[Held]) -> int:
@@ -52,12 +57,22 @@ class SampleSorter:
 
         `total` and `weight` are the rows and the `weight_of` of all ranks. `deal` cuts a sorted range into shares.
         """
-        peers = self.exchange.peers
+        peers, shelf = self.exchange.peers, self.new_shelf()
         buckets = self._distribute(held, total, weight)
-        counts = peers.gather(sum(part.rows for bucket in buckets for part in bucket))
-        tasks = _with_starts(self._small_buckets(buckets), sum(counts[: peers.rank]))
-        shelf = self.new_shelf()
-        for parcels in self._rounds(partial(self._sort_bucket, deal), tasks):
+        first = sum(peers.gather(sum(map(rows_of, buckets)))[: peers.rank])
+        # Comparing Python objects can fail, and all ranks must hear of that before any delivers a record.
+        may_defer = all(key.kind is not None for key in self.row_type.keys)
+        leaving: deque[tuple[int, list[Held]]] = deque()
+        for bucket in self._small_buckets(buckets):
+            rows = rows_of(bucket)
+            (share, start, _), *others = islice(deal(first, rows), 2)
+            if may_defer and not others and share % peers.size == peers.rank:
+                make = partial(_sorted_records, self.row_type, bucket)
+                yield share, start, Deferred(make, rows, weight_of(bucket), shelf)
+            else:
+                leaving.append((first, bucket))
+            first += rows
+        for parcels in self._rounds(partial(self._deal_bucket, deal), _drained([leaving])):
             for sender, _, (share, start, batch) in parcels:
                 yield share, start, shelf.keep(batch if sender == peers.rank else pa.concat_batches([batch]))
 
@@ -66,20 +81,20 @@ class SampleSorter:
         ranks = self.exchange.peers.size
         samples = max(2, min(MAX_SAMPLES, self.memory.max_chunk_bytes // self.key_bytes, total // 4))
         # A bucket that these bounds leave too large is split again by its owner.
-        most = max(_MIN_FAN_OUT, self.chunk_bytes // _MIN_PIECE_BYTES)
+        most = max(_MIN_FAN_OUT, self.chunk_bytes // max(_MIN_SPILL_BYTES, _MIN_PIECE_BYTES * ranks))
         most = min(most, max(2, samples // (_MIN_SAMPLES_PER_BUCKET * ranks)))
         per_rank = min(most, -(-weight // (ranks * self.chunk_bytes)))
-        buckets: deque[list[Held]] = deque([] for _ in range(per_rank))
+        buckets: list[list[Held]] = [[] for _ in range(per_rank)]
         if ranks * per_rank == 1:
             buckets[0] += held
             held.clear()
-            return buckets
+            return deque(buckets)
         splitters = self._splitters(held, total, min(samples, SAMPLES_PER_BUCKET * ranks * per_rank), ranks * per_rank)
         shelf = self.new_shelf()
         for parcels in self._rounds(partial(self._split_chunk, splitters, per_rank), self._chunks(held)):
-            for bucket, batch in _by_bucket(parcels):
-                buckets[bucket].append(shelf.keep(batch))
-        return buckets
+            for bucket, piece in self._pieces(parcels, shelf):
+                buckets[bucket].append(piece)
+        return deque(buckets)
 
     def _splitters(self, held: list[Held], total: int, samples: int, buckets: int) -> pa.RecordBatch:
         peers = self.exchange.peers
@@ -109,23 +124,46 @@ class SampleSorter:
             yield chunk
 
     def _split_chunk(self, splitters: pa.RecordBatch, per_rank: int, chunk: list[Held]) -> list[Parcel]:
-        batch = _load(chunk)
-        keys = pa.concat_batches([self.row_type.key_batch(batch), splitters])
-        order, cuts = split_order(self.row_type.key_columns(keys), len(splitters))
-        del keys
+        parts = max(1, round(weight_of(chunk) / self.chunk_bytes))  # more than one for a large block of the input
+        whole = _joined(chunk)
+        chunk.clear()
         parcels = []
-        for rank in range(self.exchange.peers.size):
-            own = cuts[rank * per_rank : (rank + 1) * per_rank + 1]
-            if own[0] < own[-1]:
-                rows = take_rows(batch, order[own[0] : own[-1]])
-                parcels.append(Parcel(rank, max(1, rows.nbytes), (own - own[0], rows)))
+        for start, stop in pairwise(len(whole) * part // parts for part in range(parts + 1)):
+            batch = whole.slice(start, stop - start)
+            keys = pa.concat_batches([self.row_type.key_batch(batch), splitters])
+            order, all_cuts = split_order(self.row_type.key_columns(keys), len(splitters))
+            del keys
+            for rank in range(self.exchange.peers.size):
+                cuts = all_cuts[rank * per_rank : (rank + 1) * per_rank + 1]
+                if cuts[0] < cuts[-1]:
+                    rows, cuts = take_rows(batch, order[cuts[0] : cuts[-1]]), cuts - cuts[0]
+                    sizes = bytes_between(rows.columns, cuts)
+                    parcels.append(Parcel(rank, int(sizes.sum()), (rows, cuts, sizes)))
         return parcels
+
+    def _pieces(self, parcels: list[Parcel], shelf: Shelf) -> Iterator[tuple[int, Held]]:
+        """One round's rows by bucket: slices of what came, or what does not fit joined into one write a bucket."""
+        spilling = defaultdict(list)
+        for sender, nbytes, (batch, cuts, sizes) in parcels:
+            filled = np.flatnonzero(sizes)
+            charge = shelf.charge(nbytes, len(filled) * batch.num_columns)
+            if charge and sender != self.exchange.peers.rank:
+                batch = pa.concat_batches([batch])
+            for bucket, start, stop, size in np.array(
+                [filled, cuts[filled], cuts[filled + 1], sizes[filled]]
+            ).T.tolist():
+                if charge:
+                    yield bucket, InMemory(batch.slice(start, stop - start), size, charge)
+                else:
+                    spilling[bucket].append(batch.slice(start, stop - start))
+        for bucket, slices in spilling.items():
+            yield bucket, shelf.spill(pa.concat_batches(slices))
 
     def _small_buckets(self, buckets: deque[list[Held]]) -> Iterator[list[Held]]:
         """The buckets in order, with each that is too large for one task split again, on this rank alone."""
         while buckets:
             bucket = buckets.popleft()
-            rows, weight = sum(part.rows for part in bucket), weight_of(bucket)
+            rows, weight = rows_of(bucket), weight_of(bucket)
             if rows > 1 and weight > 1.5 * self.memory.max_chunk_bytes:
                 self.exchange.peers.check()
                 alone = replace(self, exchange=Exchange(Peers.alone(), Meter(), share_memory=False))
@@ -133,13 +171,13 @@ class SampleSorter:
             elif rows:
                 yield bucket
 
-    def _sort_bucket(self, deal: Deal, task: tuple[int, list[Held]]) -> list[Parcel]:
+    def _deal_bucket(self, deal: Deal, task: tuple[int, list[Held]]) -> list[Parcel]:
         first, bucket = task
-        batch = _load(bucket)
-        order = sort_order(self.row_type.key_columns(self.row_type.key_batch(batch)))
+        batch, order = _records_and_order(self.row_type, bucket)
+        bucket.clear()
         parcels = []
         for share, start, which in deal(first, len(batch)):
-            rows = take_rows(self.row_type.record_batch(batch), np.ascontiguousarray(order[which]))
+            rows = take_rows(batch, np.ascontiguousarray(order[which]))
             parcels.append(Parcel(share % self.exchange.peers.size, max(1, rows.nbytes), (share, start, rows)))
         return parcels
 
@@ -151,31 +189,21 @@ class SampleSorter:
         return self.exchange.rounds(_drained(results), int(_ROUND_CHUNKS * self.chunk_bytes))
 
 
-def _drained(lists: Iterable[list[Parcel]]) -> Iterator[Parcel]:
-    for parcels in lists:
-        while parcels:
-            yield parcels.pop()
+def _drained(queues: Iterable[Any]) -> Iterator[Any]:
+    """The queues' items, which are let go of one by one."""
+    for queue in queues:
+        while queue:
+            yield queue.pop()
 
 
-def _with_starts(buckets: Iterable[list[Held]], start: int) -> Iterator[tuple[int, list[Held]]]:
-    for bucket in buckets:
-        rows = sum(part.rows for part in bucket)
-        yield start, bucket
-        start += rows
+def _joined(held: list[Held]) -> pa.RecordBatch:
+    return held[0].load() if len(held) == 1 else pa.concat_batches([part.load() for part in held])
 
 
-def _load(held: list[Held]) -> pa.RecordBatch:
-    """The batches as one. The list is emptied, so that their memory can be used again at once."""
-    batches = [held.pop().load() for _ in range(len(held))]
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+def _records_and_order(row_type: RowType, bucket: list[Held]) -> tuple[pa.RecordBatch, Indices]:
+    batch = _joined(bucket)
+    return row_type.record_batch(batch), sort_order(row_type.key_columns(row_type.key_batch(batch)))
 
 
-def _by_bucket(parcels: list[Parcel]) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """One round's rows for each bucket, in memory of their own that is freed when the bucket has been sorted."""
-    slices = defaultdict(list)
-    for _, _, (cuts, batch) in parcels:
-        for bucket, (start, stop) in enumerate(pairwise(cuts.tolist())):
-            if start < stop:
-                slices[bucket].append(batch.slice(start, stop - start))
-    for bucket, parts in slices.items():
-        yield bucket, pa.concat_batches(parts)
+def _sorted_records(row_type: RowType, bucket: list[Held]) -> pa.RecordBatch:
+    return take_rows(*_records_and_order(row_type, bucket))

@@ -15,7 +15,7 @@ from shardflow.meter import Meter
 
 Selection = Callable[[pa.RecordBatch], pa.RecordBatch]
 
-_BYTES_PER_ARRAY = 400
+_BYTES_PER_ARRAY = 300
 
 
 class Held(ABC):
@@ -40,33 +40,64 @@ class Budget:
         self._free = nbytes
         self._lock = threading.RLock()  # a garbage collection may give back while this thread takes
 
-    def take(self, nbytes: int) -> bool:
+    def charge(self, nbytes: int) -> "Charge | None":
         with self._lock:
             if nbytes > self._free:
-                return False
+                return None
             self._free -= nbytes
-            return True
+        return Charge(self, nbytes)
 
     def give_back(self, nbytes: int) -> None:
         with self._lock:
             self._free += nbytes
 
 
-class InMemory(Held):
-    __slots__ = ("_batch", "_budget", "_charge")
+class Charge:
+    """Bytes of a budget, until nothing refers to this."""
 
-    def __init__(self, batch: pa.RecordBatch, nbytes: int, budget: Budget, charge: int) -> None:
-        self.rows, self.nbytes = len(batch), nbytes
-        self._batch, self._budget, self._charge = batch, budget, charge
+    def __init__(self, budget: Budget, nbytes: int) -> None:
+        self._budget, self._nbytes = budget, nbytes
 
     def __del__(self) -> None:
-        self._budget.give_back(self._charge)
+        self._budget.give_back(self._nbytes)
+
+
+class InMemory(Held):
+    """Rows of a batch. Its `charge` stays on the budget for as long as any of its rows are held."""
+
+    __slots__ = ("_batch", "_charge")
+
+    def __init__(self, batch: pa.RecordBatch, nbytes: int, charge: Charge) -> None:
+        self.rows, self.nbytes = len(batch), nbytes
+        self._batch, self._charge = batch, charge
 
     def load(self) -> pa.RecordBatch:
         return self._batch
 
     def read(self, select: Selection) -> pa.RecordBatch:
         return select(self._batch)
+
+
+class Deferred(Held):
+    """A batch that `make` gives. Reading it whole keeps nothing; it is made for good once only a part is read."""
+
+    __slots__ = ("_kept", "_lock", "_make", "_shelf")
+
+    def __init__(self, make: Callable[[], pa.RecordBatch], rows: int, nbytes: int, shelf: "Shelf") -> None:
+        self.rows, self.nbytes = rows, nbytes
+        self._make, self._shelf = make, shelf
+        self._kept: Held | None = None
+        self._lock = threading.Lock()
+
+    def load(self) -> pa.RecordBatch:
+        return self._make()
+
+    def read(self, select: Selection) -> pa.RecordBatch:
+        with self._lock:
+            if self._kept is None:
+                self._kept = self._shelf.keep(self._make())
+                self._make = self._kept.load
+        return self._kept.read(select)
 
 
 class OpenFile:
@@ -120,11 +151,16 @@ class Shelf:
 
     def keep(self, batch: pa.RecordBatch) -> Held:
         nbytes = batch.nbytes
-        charge = nbytes + _BYTES_PER_ARRAY * batch.num_columns
-        if self._budget.take(charge):
-            return InMemory(batch, nbytes, self._budget, charge)
+        charge = self.charge(nbytes, batch.num_columns)
+        return InMemory(batch, nbytes, charge) if charge else self.spill(batch)
+
+    def charge(self, nbytes: int, arrays: int) -> Charge | None:
+        """Room in memory for so many bytes in so many arrays, if there is any."""
+        return self._budget.charge(nbytes + _BYTES_PER_ARRAY * arrays)
+
+    def spill(self, batch: pa.RecordBatch) -> Held:
         try:
-            return self._spill(batch)
+            return self._write(batch)
         except OSError as error:
             raise OSError(
                 error.errno,
@@ -132,7 +168,7 @@ class Shelf:
                 "for twice this rank's records. Free some, give `scratch` another folder or raise `memory_limit`",
             ) from error
 
-    def _spill(self, batch: pa.RecordBatch) -> Held:
+    def _write(self, batch: pa.RecordBatch) -> Held:
         data = serialize(batch)
         with self._lock:
             if self._file is None:
