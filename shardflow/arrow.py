@@ -1,11 +1,12 @@
 """Arrow operations that pyarrow's own calls do slowly or not at every size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 # A binary, string or list array has 32-bit offsets.
@@ -19,18 +20,23 @@ def table_bytes(table: pa.Table) -> int:
         return int(table.get_total_buffer_size())
 
 
-def take(table: pa.Table, indices: NDArray[np.int64]) -> pa.Table:
-    """`table.take`, also where the table or the result is past Arrow's 2 GiB an array."""
+def take(table: pa.Table, indices: NDArray[np.int64], each: Callable[..., Iterable[Any]] = map) -> pa.Table:
+    """`table.take` for indices known to be in range, also where a column is past Arrow's 2 GiB an array.
+
+    `each` maps over the columns, and may be a thread pool's.
+    """
     if not table.num_columns:
         return pa.table({"": indices}).select([])
-    if table.get_total_buffer_size() < _MAX_ARRAY_BYTES:
-        return table.take(indices)
-    return pa.Table.from_arrays([_take_column(column, indices) for column in table.columns], schema=table.schema)
+    if each is map and table.get_total_buffer_size() < _MAX_ARRAY_BYTES:
+        return pc.take(table, indices, boundscheck=False)
+    return pa.Table.from_arrays(list(each(_take_column, table.columns, repeat(indices))), schema=table.schema)
 
 
 def _take_column(column: pa.ChunkedArray, indices: NDArray[np.int64]) -> pa.ChunkedArray:
     if column.num_chunks == 1 or not len(indices):
-        return pa.chunked_array([column.chunk(0).take(indices)])
+        return pa.chunked_array([pc.take(column.chunk(0), indices, boundscheck=False)])
+    if column.get_total_buffer_size() < _MAX_ARRAY_BYTES:
+        return _take_column(pa.chunked_array([pa.concat_arrays(column.chunks)]), indices)
     starts = np.cumsum([0, *map(len, column.chunks)])
     order = np.argsort(indices)
     ascending = indices[order]

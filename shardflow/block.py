@@ -7,7 +7,7 @@ blocks for speed, and it is why the number of workers never shows in the output.
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 from torch.utils.data import DataChunk
 
 from shardflow import arrow
+from shardflow.threads import cpu_pool
 
 Indices: TypeAlias = NDArray[np.int64]
+_THREADED_ROWS = 20_000
 
 
 class Block(ABC):
@@ -51,11 +53,18 @@ class Block(ABC):
     @classmethod
     def join(cls, blocks: Sequence[Self]) -> "Block":
         """Blocks of this kind as one. Callers use `concat`."""
-        return Objects(list(chain.from_iterable(block.records() for block in blocks)), joined_positions(blocks))
+        items: list[Any] = []
+        for block in blocks:
+            items += block.records()
+        return Objects(items, joined_positions(blocks))
 
     def compact(self) -> Self:
-        """The same records, laid out for many calls of `take`."""
+        """The same records, in few and large buffers."""
         return self
+
+    def permuted(self, order: Indices) -> Self:
+        """`take` of every record of a large block. It may wait on the thread pool, so it must not run in it."""
+        return self.compact().take(order)
 
     def placed(self, positions: Indices | None) -> Self:
         """The same records with other positions."""
@@ -92,7 +101,7 @@ class Objects(Block):
         return self.items
 
     def slice(self, start: int, stop: int) -> Self:
-        return type(self)(self.items[start:stop], self.positions_at(np.s_[start:stop]))
+        return type(self)(self.items[start:stop], self.positions_at(slice(start, stop)))
 
     def take(self, indices: Indices) -> Self:
         items = self.items
@@ -117,7 +126,7 @@ class Columns(Block):
         return arrow.to_records(self.table)
 
     def slice(self, start: int, stop: int) -> Self:
-        return type(self)(self.table.slice(start, stop - start), self.positions_at(np.s_[start:stop]))
+        return type(self)(self.table.slice(start, stop - start), self.positions_at(slice(start, stop)))
 
     def take(self, indices: Indices) -> Self:
         return type(self)(arrow.take(self.table, indices), self.positions_at(indices))
@@ -131,6 +140,11 @@ class Columns(Block):
 
     def compact(self) -> Self:
         return type(self)(self.table.combine_chunks(), self.positions)
+
+    def permuted(self, order: Indices) -> Self:
+        # A whole column at a time stays in the cache; some rows of every column at a time would not.
+        each = cpu_pool().map if len(self) >= _THREADED_ROWS else map
+        return type(self)(arrow.take(self.table, order, each), self.positions_at(order))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrow's own pickle of a slice carries the whole parent.
@@ -170,7 +184,7 @@ class Batches(Block):
     def slice(self, start: int, stop: int) -> Self:
         offsets = self.offsets[start : stop + 1]
         members = self.members.slice(int(offsets[0]), int(offsets[-1]))
-        return type(self)(members, offsets - offsets[0], self.wrapper, self.positions_at(np.s_[start:stop]))
+        return type(self)(members, offsets - offsets[0], self.wrapper, self.positions_at(slice(start, stop)))
 
     def take(self, indices: Indices) -> Self:
         sizes = self.sizes[indices]

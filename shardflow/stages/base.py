@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from shardflow.block import Block
+from shardflow.block import Block, concat
 
 
 class RecordStage(ABC):
@@ -33,6 +33,10 @@ class RecordStage(ABC):
     @abstractmethod
     def apply(self, block: Block) -> Iterator[Block]:
         """The block's results in order, with their `positions`."""
+
+    def apply_whole(self, block: Block) -> Block:
+        """All of `apply`'s results in one block. Only for a stage that does not multiply records."""
+        return concat(list(self.apply(block)))
 
     def pays_to_send(self, block: Block) -> bool:
         """Whether it does for this block."""

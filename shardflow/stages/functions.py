@@ -82,7 +82,14 @@ class FunctionStage(RecordStage):
         return error
 
 
-class Map(FunctionStage):
+class _BlockForBlock(FunctionStage):
+    """Written without a generator, since it is called for every chunk."""
+
+    def apply(self, block: Block) -> Iterator[Block]:
+        yield self.apply_whole(block)
+
+
+class Map(_BlockForBlock):
     name = "map"
 
     def __init__(self, function: Callable[..., Any], input_col: Column = None, output_col: Column = None) -> None:
@@ -95,9 +102,9 @@ class Map(FunctionStage):
             (output_col,) = output_col
         self.output_col = output_col
 
-    def apply(self, block: Block) -> Iterator[Block]:
+    def apply_whole(self, block: Block) -> Block:
         call = self.function if self.input_col is None else self._replace_columns
-        yield Objects(self.call_on_each(call, block.records(), block), block.positions)
+        return Objects(self.call_on_each(call, block.records(), block), block.positions)
 
     def _replace_columns(self, record: Any) -> Any:
         result = self.on_columns(record)
@@ -114,13 +121,13 @@ class Map(FunctionStage):
         return tuple(changed) if isinstance(record, tuple) else changed
 
 
-class Filter(FunctionStage):
+class Filter(_BlockForBlock):
     name = "filter"
     one_to_one = False
     keeps_records = True
 
-    def apply(self, block: Block) -> Iterator[Block]:
-        if isinstance(block, Columns) and self.input_col in block.table.column_names:
+    def apply_whole(self, block: Block) -> Block:
+        if type(self.input_col) is str and isinstance(block, Columns) and self.input_col in block.table.column_names:
             verdicts = self.call_on_each(self.function, arrow.to_values(block.table[self.input_col]), block)
         else:
             verdicts = self.call_on_each(self.call, block.records(), block)
@@ -128,9 +135,8 @@ class Filter(FunctionStage):
             verdicts = self.call_on_each(_as_bool, verdicts, block)
         kept = np.frombuffer(bytes(verdicts), np.bool_)
         if type(block) is Objects:
-            yield Objects(list(compress(block.items, verdicts)), block.positions_at(kept))
-        else:
-            yield block.take(np.flatnonzero(kept))
+            return Objects(list(compress(block.items, verdicts)), block.positions_at(kept))
+        return block.take(np.flatnonzero(kept))
 
 
 def _as_bool(verdict: Any) -> bool:

@@ -15,7 +15,6 @@ from shardflow.block import Block, Indices, concat, expand_runs, offsets_of
 from shardflow.sources.base import ReadOptions, Source
 from shardflow.streams.piece import Piece, Pieces
 from shardflow.streams.stream import (
-    BLOCK_BYTES,
     WINDOW_BYTES,
     Dealing,
     Hand,
@@ -23,7 +22,7 @@ from shardflow.streams.stream import (
     Shuffle,
     Stream,
     Traits,
-    within_window,
+    window_pieces,
 )
 from shardflow.threads import map_ahead
 
@@ -235,31 +234,20 @@ class Scan(Stream):
     def _mix(self, run: Run, shuffle: Shuffle, windows: list[Spans], first: int) -> Pieces:
         stopped = Event()
 
-        def load(number: int) -> tuple[int, Block, Indices]:
+        def load(number: int) -> tuple[int, Block]:
             in_file_order = windows[number].at(np.argsort(windows[number].starts))
             with closing(read_pieces(self.source, in_file_order.ranges(), run)) as pieces:
                 block = concat([piece.block for piece in takewhile(lambda _: not stopped.is_set(), pieces)])
             with run.meter.timed("shuffle"):
                 seed = shuffle.derive(run, self.selection.salt, number)
-                return number, block.compact(), seeds.permutation(seed, len(block))
+                return number, block if stopped.is_set() else block.permuted(seeds.permutation(seed, len(block)))
 
-        def parts(loaded: Iterable[tuple[int, Block, Indices]]) -> Iterator[tuple[Block, Indices, Any]]:
-            step = max(1, BLOCK_BYTES // self.source.record_bytes)
-            for number, block, order in loaded:
-                for start in range(0, len(order), step):
-                    yield block, order[start : start + step], within_window(number, number + 1, len(order), start)
-                del block, order
-
-        def gather(part: tuple[Block, Indices, Any]) -> Piece:
-            block, indices, after = part
-            with run.meter.timed("shuffle"):
-                return Piece(block.take(indices), after)
-
-        # Loading waits on the source's own threads, so it cannot run in the shared pool.
+        # Loading waits on the shared pool, so it needs a thread of its own.
         loading = ThreadPoolExecutor(1, "shardflow-window")
         try:
-            loaded = map_ahead(load, range(first, len(windows)), max_tasks=1, pool=loading)
-            yield from map_ahead(gather, parts(loaded))
+            for number, block in map_ahead(load, range(first, len(windows)), max_tasks=1, pool=loading):
+                yield from window_pieces(block, number, number + 1)
+                del block
         finally:
             stopped.set()
             loading.shutdown(wait=False, cancel_futures=True)

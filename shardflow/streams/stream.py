@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardflow import seeds
-from shardflow.block import Indices
+from shardflow.block import Block, Indices
 from shardflow.meter import Meter
 from shardflow.streams.piece import Cursor, Piece, Pieces, Reader
 from shardflow.workers.jobs import IN_PROCESS, Executor
@@ -266,12 +266,9 @@ class WindowShuffle(Stream):
         with self.upstream.reader(run, cursor) as reader:
             while reader.fill(1):
                 block, after = reader.take(self.window)
-                block, size = block.compact(), len(block)
-                order = seeds.permutation(self.shuffle.derive(run, salt, number), size)
-                ends = (after(0), number), (after(size), number + 1)
-                step = max(1, BLOCK_BYTES * size // (block.nbytes + 1))
-                for start in range(0, size, step):
-                    yield Piece(block.take(order[start : start + step]), within_window(*ends, size, start))
+                size = len(block)
+                block = block.permuted(seeds.permutation(self.shuffle.derive(run, salt, number), size))
+                yield from window_pieces(block, (after(0), number), (after(size), number + 1))
                 number += 1
                 del block
 
@@ -281,6 +278,10 @@ class WindowShuffle(Stream):
         return super().deal(hand)
 
 
-def within_window(anchor: Any, next_anchor: Any, size: int, start: int) -> Any:
-    """Cursors for a piece that begins `start` records into a window of `size`."""
-    return lambda n: (anchor, start + n) if start + n < size else (next_anchor, 0)
+def window_pieces(window: Block, anchor: Any, next_anchor: Any) -> Pieces:
+    """A shuffled window in blocks of the usual size. Inside it, a resume starts from `anchor`."""
+    size = len(window)
+    whole = Piece(window, lambda n: (anchor, n) if n < size else (next_anchor, 0))
+    step = max(1, BLOCK_BYTES * size // (window.nbytes + 1))
+    for start in range(0, size, step):
+        yield whole.slice(start, min(size, start + step))

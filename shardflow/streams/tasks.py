@@ -18,7 +18,7 @@ from shardflow.meter import Meter, Span
 from shardflow.seeds import nth, seed_globals
 from shardflow.stages.base import RecordStage
 
-MAX_CHUNK = 64
+MAX_CHUNK = 128
 _CHUNKS_A_SIZE = 16
 _PAUSE_BYTES = 32 << 20
 _PAUSE_SECONDS = 0.25
@@ -83,12 +83,12 @@ def through(stages: Sequence[RecordStage], block: Block, costs: Costs, first: in
                 started = perf_counter()
             seconds[number] += perf_counter() - started
             return
-        results = list(stage.apply(block))
-        result = results[0] if len(results) == 1 else concat(results)
+        result = stage.apply_whole(block)
         seconds[number] += perf_counter() - started
         if not stage.one_to_one:
-            costs.lost["filtered" if stage.keeps_records else "skipped"] += len(block) - len(result)
-            if not len(result):
+            kept = len(result)
+            costs.lost["filtered" if stage.keeps_records else "skipped"] += len(block) - kept
+            if not kept:
                 return
         block = result
     yield block
