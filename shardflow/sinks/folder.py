@@ -63,7 +63,7 @@ class OutputFolder:
     def _files_to_replace(self, overwrite: bool, inputs: Iterable[IndexableFiles]) -> list[str]:
         names, shown = self.storage.tree(self.url), redact(self.url)
         leftovers = [name for name in names if name.startswith(_STAGING)]
-        names = sorted(name for name in names if not name.startswith(_STAGING))
+        names = sorted(name for name in names if not name.startswith(_STAGING) and not name.endswith("/"))
         if names and not overwrite:
             raise FileExistsError(
                 f"{self._stage}: {shown} is not empty: it holds {names[0]}. Pick another, or pass overwrite=True."
@@ -97,8 +97,9 @@ class OutputFolder:
         names = [f"part-{number:0{digits}}{self._suffix}" for number in range(first, first + len(self.parts))]
         self._staged = []  # from here on they may be the only copy
         if peers.rank == 0:
-            with self.storage.create(f"{self.url}/{marker}") as file:
+            with self.storage.create(f"{self.url}/{self._staging}/marker") as file:
                 file.write(_MARKER_TEXT * 8)  # over a tar's block, so that it fails as a header
+            self.storage.move(self.url, {f"{self._staging}/marker": marker})
         peers.gather(None)
         self.storage.remove(self.url, [name for name in self._old if name != marker])
         peers.gather(None)

@@ -1,7 +1,7 @@
 """The index of a data set: one file that spares readers the listing and each file's metadata, and pins the files.
 
-It is an Arrow IPC file with a row for each data file: its name, size and version, and the columns that its format
-needs. The schema's metadata holds the format version and where the files lay, both outright and from the index.
+A preamble holds the format's version and a checksum. The rest is an Arrow IPC file with a row for each data file: its
+name, size and version, and the columns that its reader needs. The schema's metadata says where the files lay.
 """
 
 import hashlib
@@ -9,8 +9,11 @@ import json
 import posixpath
 import re
 import socket
+import struct
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, TypeAlias
@@ -25,6 +28,8 @@ from shardflow.storage.listing import expand_braces, shared_folder
 from shardflow.storage.urls import absolute, is_local, split_glob
 
 VERSION = 1
+_MAGIC = b"shardflow index\n"
+_PREAMBLE = struct.Struct("<16sII")  # magic, version, CRC-32 of the rest
 _HEADER = b"shardflow.index"
 _FILE_COLUMNS = ["name", "size", "version"]
 
@@ -63,17 +68,14 @@ class IndexableFiles(Files):
 def write_index(files: IndexableFiles, url: str | PathLike[str], *, progress: Progress = lambda *_: None) -> Index:
     """Scan `files` and store their index at `url`. It replaces an older index there, but no other kind of file."""
     url = absolute(url)
-    try:
-        _load(files.storage, url, Meter())
-    except FileNotFoundError:
-        pass
-    except ValueError:
-        raise FileExistsError(f"{redact(url)} exists and is not an index: remove it, or pick another name") from None
+    with suppress(FileNotFoundError):
+        old = files.storage.stat(url)
+        if old.size and files.storage.read(old, 0, min(old.size, len(_MAGIC)), Meter()) != _MAGIC:
+            raise FileExistsError(f"{redact(url)} exists and is not an index: remove it, or pick another name")
     index = files.build_index(progress)
     shown = [file.shown for file in index.files]
     root = shared_folder(shown)
     header = {
-        "version": VERSION,
         "reader": files.name,
         "root": root,
         "root_from_index": _relative(root, redact(url)),
@@ -85,9 +87,13 @@ def write_index(files: IndexableFiles, url: str | PathLike[str], *, progress: Pr
         "version": pa.array([file.version for file in index.files], pa.string()),
         **dict(zip(index.details.column_names, index.details.columns, strict=True)),
     }, metadata={_HEADER: json.dumps(header)})  # fmt: skip
-    options = pa.ipc.IpcWriteOptions(compression="zstd")
-    with files.storage.create(url) as sink, pa.ipc.new_file(sink, table.schema, options=options) as writer:
+    stream = pa.BufferOutputStream()
+    with pa.ipc.new_file(stream, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
         writer.write_table(table)
+    body = stream.getvalue()
+    with files.storage.create(url) as sink:
+        sink.write(_PREAMBLE.pack(_MAGIC, VERSION, zlib.crc32(body)))
+        sink.write(body)
     return index
 
 
@@ -97,8 +103,6 @@ def read_index(storage: Storage, url: str, reader: str, paths: Sequence[str] | N
     The files are looked for beside the index, then where they were, then at the start of `paths`.
     """
     table, header, revision = _load(storage, url, meter)
-    if header["version"] != VERSION:
-        raise ValueError(f"{redact(url)} is an index of version {header['version']}, not {VERSION}: upgrade shardflow")
     if header["reader"] != reader:
         raise ValueError(f"{reader}: {redact(url)} is an index for {header['reader']}")
     names = [name.decode(errors="surrogateescape") for name in table["name"].to_pylist()]
@@ -133,12 +137,15 @@ def _load(storage: Storage, url: str, meter: Meter) -> tuple[pa.Table, Mapping[s
     except FileNotFoundError:
         raise FileNotFoundError(f"the index {redact(url)} does not exist: make it with `shardflow index`") from None
     data = storage.read(file, 0, file.size, meter)
-    try:
-        table = pa.ipc.open_file(pa.py_buffer(data)).read_all()
-        table.validate(full=True)
-        return table, json.loads((table.schema.metadata or {})[_HEADER]), f"{file.size}:{file.version}"
-    except (pa.ArrowException, OSError, KeyError, ValueError):
-        raise ValueError(f"{redact(url)} is not a shardflow index, or is damaged: run `shardflow index`") from None
+    if len(data) < _PREAMBLE.size or data[: len(_MAGIC)] != _MAGIC:
+        raise ValueError(f"{redact(url)} is not a shardflow index: make one with `shardflow index`")
+    (_, version, checksum), body = _PREAMBLE.unpack_from(data), data[_PREAMBLE.size :]
+    if version != VERSION:
+        raise ValueError(f"{redact(url)} is an index of version {version}, not {VERSION}: upgrade shardflow")
+    if checksum != zlib.crc32(body):
+        raise ValueError(f"the index {redact(url)} is damaged: make it again with `shardflow index`")
+    table = pa.ipc.open_file(pa.py_buffer(body)).read_all()
+    return table, json.loads(table.schema.metadata[_HEADER]), f"{file.size}:{file.version}"
 
 
 def _select(

@@ -1,10 +1,10 @@
 """From the `paths` argument to an ordered list of files."""
 
 import asyncio
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 
 from braceexpand import braceexpand
 
@@ -17,6 +17,7 @@ UNFINISHED = "part-00000-UNFINISHED"
 
 _MAX_NAMES = 2_000_000
 _BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 
 
 def expand_braces(paths: Sequence[str]) -> Iterator[str]:
@@ -24,13 +25,15 @@ def expand_braces(paths: Sequence[str]) -> Iterator[str]:
         if not _BRACES.search(path) or (is_local(path) and os.path.exists(path)):
             yield path
             continue
+        literal = local.split_at_folder(path)[0] if is_local(path) else ""
+        pattern = path[len(literal) :]
+        # braceexpand lays a whole range out before it yields a name.
+        if math.prod(abs(int(last) - int(first)) + 1 for first, last in _RANGE.findall(pattern)) > _MAX_NAMES:
+            raise ValueError(f"{redact(path)} expands to more than {_MAX_NAMES:,} names: check its range")
         try:
-            names = list(islice(braceexpand(path, escape=False), _MAX_NAMES + 1))
+            yield from (literal + name for name in braceexpand(pattern, escape=False))
         except ValueError:
             raise ValueError(f"the braces in {redact(path)} do not pair up") from None
-        if len(names) > _MAX_NAMES:
-            raise ValueError(f"{redact(path)} expands to more than {_MAX_NAMES:,} names: check its range")
-        yield from names
 
 
 def list_files(

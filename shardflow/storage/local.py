@@ -10,7 +10,7 @@ from uuid import uuid4
 import pyarrow as pa
 
 from shardflow.storage.file import ByteRange, StoredFile
-from shardflow.storage.urls import is_hidden, split_glob
+from shardflow.storage.urls import is_hidden
 
 
 def stat_file(path: str, root: str = "") -> StoredFile:
@@ -29,9 +29,7 @@ def find(path: str) -> list[StoredFile]:
         return list(_walk(path, path))
     if os.path.exists(path):
         return [stat_file(path)]
-    root, pattern = split_glob(path)
-    while "/" in pattern and os.path.isdir(deeper := os.path.join(root, pattern.partition("/")[0])):
-        root, pattern = deeper, pattern.partition("/")[2]
+    root, pattern = split_at_folder(path)
     found: dict[str, StoredFile] = {}
     for name in glob.glob(pattern, root_dir=root, recursive=True):
         match = os.path.join(root, name)
@@ -39,6 +37,14 @@ def find(path: str) -> list[StoredFile]:
             files = _walk(match, root) if os.path.isdir(match) else [stat_file(match, root)]
             found.update((file.url, file) for file in files)
     return list(found.values())
+
+
+def split_at_folder(path: str) -> tuple[str, str]:
+    """The deepest folder of `path` that exists, whose name is no pattern whatever it holds, and the rest."""
+    folder = os.path.dirname(path)
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return folder, path[len(folder) :].lstrip("/")
 
 
 def _walk(folder: str, root: str) -> Iterator[StoredFile]:
@@ -99,19 +105,20 @@ def created(path: str) -> Iterator[pa.NativeFile]:
 
 
 def tree(folder: str) -> list[str]:
-    """Every file and link below `folder`, hidden ones too, as relative paths."""
+    """Every file and link below `folder`, hidden ones too, as relative paths. Empty folders end in a slash."""
     if os.path.isfile(folder):
         raise NotADirectoryError(f"{folder} is a file: give a folder")
-    return [
-        os.path.relpath(os.path.join(parent, name), folder)
-        for parent, folders, files in os.walk(folder)
-        for name in [*files, *(name for name in folders if os.path.islink(os.path.join(parent, name)))]
-    ]
+    names = []
+    for parent, folders, files in os.walk(folder):
+        prefix = os.path.join(parent, "")[len(folder) + 1 :]
+        links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+        names += [prefix + name for name in files + links] if folders or files else [prefix]
+    return list(filter(None, names))
 
 
 def remove(folder: str, names: Sequence[str]) -> None:
     """Remove these files, and the folders below `folder` that they leave empty."""
-    for name in names:
+    for name in (name for name in names if not name.endswith("/")):
         with suppress(FileNotFoundError):
             os.remove(os.path.join(folder, name))
     for parent in sorted({os.path.dirname(name) for name in names}, reverse=True):

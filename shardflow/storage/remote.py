@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
@@ -15,13 +16,14 @@ from fsspec.asyn import get_loop
 
 from shardflow.storage.file import StoredFile
 from shardflow.storage.retry import Retries, stall_seconds
-from shardflow.storage.urls import is_hidden, is_http, redact, split_glob
+from shardflow.storage.urls import is_hidden, redact, split_glob
 
 Result = TypeVar("Result")
 
 CONNECTIONS = 32
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure",
            "http": "http", "https": "http"}  # fmt: skip
+_CONTAINER = re.compile(r"::(?=/|\w+(://|::))")
 _VERSION_FIELDS = ("generation", "ETag", "etag", "Last-Modified", "LastModified", "last_modified", "mtime", "created")
 # One try at a listing or an upload is many requests, so only a hang may cut it short.
 _CALL_SECONDS = 1800
@@ -54,15 +56,14 @@ class Remote:
         return options
 
     def _path(self, url: str) -> str:
-        return str(self.fs._strip_protocol(next(part for part in url.split("::") if "://" in part)))
+        protocols, separator, path = _split_chain(url)[0].partition("://")
+        return str(self.fs._strip_protocol(protocols.rpartition("::")[2] + separator + path))
 
     def _url(self, name: str, like: str) -> str:
         """The URL of a listed name, with the protocol, host and chain of the URL `like`."""
-        path = self._path(like).strip("/")
-        before, found, after = like.rpartition(path) if path else like.partition("://")
-        if not found:
-            return str(self.fs.unstrip_protocol(name))
-        return before + ("" if path else found) + name.lstrip("/") + after.lstrip("/")
+        head, container = _split_chain(like)
+        start = head if head.endswith("://") else head.rstrip("/").removesuffix(self._path(like).strip("/"))
+        return start + ("" if start.endswith("/") else "/") + name.lstrip("/") + container
 
     async def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         self.fs.invalidate_cache()
@@ -85,10 +86,11 @@ class Remote:
 
     async def find(self, url: str) -> list[StoredFile]:
         """The visible files that a file name, folder or glob stands for."""
-        root, pattern = split_glob(url)
+        head, container = _split_chain(url)
+        root, pattern = split_glob(head)
         if pattern:
             matches = await self._retried(url, "glob", self._path(url), detail=True)
-            if files := await self._visible(root, matches):
+            if files := await self._visible(root + container, matches):
                 return files
         with suppress(FileNotFoundError):
             if not url.endswith("/") and (file := await self.stat(url)):
@@ -99,7 +101,7 @@ class Remote:
         return []
 
     async def _visible(self, root: str, matches: dict[str, Any]) -> list[StoredFile]:
-        below = len(self._path(root).rstrip("/")) + 1
+        below = len(self._path(root))
         matches = {name: info for name, info in matches.items() if not is_hidden(name[below:])}
         folders = [name for name, info in matches.items() if info["type"] == "directory"]
         for listing in await asyncio.gather(*(self._retried(root, "find", name, detail=True) for name in folders)):
@@ -256,6 +258,12 @@ class Http(Remote):
                     return
 
 
+def _split_chain(url: str) -> tuple[str, str]:
+    """`"zip://a::s3://b/c.zip"` gives `("zip://a", "::s3://b/c.zip")`."""
+    chain = _CONTAINER.search(url, url.index("://"))
+    return (url[: chain.start()], url[chain.start() :]) if chain else (url, "")
+
+
 def _version(info: Mapping[str, Any]) -> str:
     stamp = next((info[field] for field in _VERSION_FIELDS if info.get(field)), "")
     return str(stamp.timestamp() if isinstance(stamp, datetime) else stamp).strip('"')
@@ -281,9 +289,10 @@ _locks: dict[int, threading.Lock] = {}
 
 def store_of(url: str) -> str:
     """The part of a URL that decides which connection serves it."""
-    first, _, chained = url.partition("://")
-    host = "" if first in ("s3", "s3a", "gs", "gcs", "http", "https") else chained.partition("/")[0]
-    return f"{first}://{host}::{'' if is_http(url) else chained.partition('::')[2]}"
+    first, _, rest = url.partition("://")
+    if container := _split_chain(url)[1]:
+        return f"{first}://{container}"
+    return first if first in ("s3", "s3a", "gs", "gcs", "http", "https") else f"{first}://{rest.partition('/')[0]}"
 
 
 def connect(url: str, options: Mapping[str, Any]) -> Remote:

@@ -100,7 +100,9 @@ def _status_and_code(error: BaseException) -> tuple[int, str]:
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code", "")
-    statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    # On aiohttp's errors for a body that broke off, `code` is a 400 that no server sent.
+    names = ["code"] if type(error).__name__ == "HttpError" else ["status", "status_code"]
+    statuses = (getattr(error, name, None) for name in names)
     return next((status for status in statuses if isinstance(status, int)), 0), ""
 
 

@@ -55,7 +55,7 @@ def split_glob(url: str) -> tuple[str, str]:
     if not wildcard:
         return url, ""
     cut = url.rfind("/", 0, wildcard.start())
-    return url[:cut] or "/", url[cut + 1 :]
+    return url[: cut + (url[: cut + 1].endswith("://") or not cut)], url[cut + 1 :]
 
 
 def _path_start(url: str) -> int:

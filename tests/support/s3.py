@@ -21,6 +21,8 @@ ISOLATED_ENVIRONMENT = {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
+# Stops the server at a line of input, or when the process that started it dies.
+_WHILE_STDIN_IS_OPEN = 'exec 3<&0; (read -r _ <&3; kill -9 $$) & exec "$@"'
 _TOOLS = Path(__file__).resolve().parents[2] / ".tools"
 
 
@@ -83,7 +85,13 @@ def s3_server():
         }
         log = Path(folder, "log")
         with log.open("wb") as output:
-            process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+            process = subprocess.Popen(
+                ["sh", "-c", _WHILE_STDIN_IS_OPEN, "sh", *command],
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+            )
         try:
             deadline = time.monotonic() + 120
             while not _is_ready(kind, port):
@@ -92,5 +100,4 @@ def s3_server():
                 time.sleep(0.05)
             yield S3Server(kind, f"http://127.0.0.1:{port}")
         finally:
-            process.kill()
-            process.wait()
+            process.communicate(b"stop\n")

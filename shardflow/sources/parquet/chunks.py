@@ -24,7 +24,7 @@ class Chunk(NamedTuple):
     """A dictionary's long values may repeat any number of times, which the footer does not show."""
 
 
-def chunks_of(group: pq.RowGroupMetaData, leaves: Sequence[int]) -> list[Chunk]:
+def chunks_of(group: pq.RowGroupMetaData, schema: pq.ParquetSchema, leaves: Sequence[int]) -> list[Chunk]:
     chunks = []
     for leaf in leaves:
         column = group.column(leaf)
@@ -33,7 +33,9 @@ def chunks_of(group: pq.RowGroupMetaData, leaves: Sequence[int]) -> list[Chunk]:
             start = dictionary
         kind, values, unpacked = column.physical_type, column.num_values, column.total_uncompressed_size
         decoded = most = max(unpacked, values * _WIDTHS.get(kind, _PLAIN_WIDTH))
-        if kind.endswith("BYTE_ARRAY"):
+        if kind == "FIXED_LEN_BYTE_ARRAY":
+            decoded = most = max(decoded, values * schema.column(leaf).length)
+        elif kind == "BYTE_ARRAY" == schema.column(leaf).physical_type:
             statistics = column.statistics
             known = statistics is not None and statistics.has_min_max
             length = max(len(statistics.min_raw), len(statistics.max_raw)) if known else unpacked

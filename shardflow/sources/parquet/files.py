@@ -1,6 +1,7 @@
 """`read_parquet`'s arguments, and how they become a source."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -24,7 +25,7 @@ from shardflow.storage import CacheArgument, Paths, Storage, StoredFile, check_p
 from shardflow.storage.urls import absolute
 
 # What commonly lies in a folder beside Parquet files. Any other name is data: Hive's files have no extension.
-_SIDECARS = (".crc", ".idx", ".index", ".json", ".md", ".sfindex", ".tar", ".yaml", ".yml", "/LICENSE", "/README")
+_SIDECAR = re.compile(r"(\.(crc|\w*idx|\w*index|json|md|tar|ya?ml)|/(index|README|LICENSE)(\.(?!parq|pq)\w+)?)$")
 
 
 class ParquetFiles(IndexableFiles):
@@ -103,7 +104,7 @@ class ParquetFiles(IndexableFiles):
     def _list(self) -> list[StoredFile]:
         if not self.paths:
             raise TypeError("building an index needs `paths`")
-        return self.storage.find(self.paths, lambda url: url.endswith(_SIDECARS))
+        return self.storage.find(self.paths, lambda url: bool(_SIDECAR.search(url)))
 
     def _plan(self, files: Sequence[StoredFile], paths: Sequence[str], revision: str, meter: Meter) -> ParquetSource:
         partitions = partition_table(paths)

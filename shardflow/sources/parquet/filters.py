@@ -1,6 +1,7 @@
 """The `filters` argument, applied to partitions, to row groups' statistics and to rows."""
 
 import hashlib
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +15,8 @@ from pyarrow import acero
 
 Predicate: TypeAlias = tuple[str, str, Any]
 Filters: TypeAlias = pc.Expression | Sequence[Predicate] | Sequence[Sequence[Predicate]]
+
+_MORE_THAN_COMPARISONS = re.compile(r"!=|nan|false|\.\.\.|\w(?<!is_in)\(")
 
 
 class Filter:
@@ -64,6 +67,12 @@ class Filter:
             return weaker.matches(partitions)
         return None
 
+    def may_keep_nan(self, schema: pa.Schema) -> bool:
+        """Statistics leave NaN out, so they say nothing of a filter that may keep it. Only comparisons surely don't."""
+        return bool(_MORE_THAN_COMPARISONS.search(str(self.expression))) and any(
+            _holds_floats(schema.field(name).type) for name in self.columns(schema)
+        )
+
     def possible_groups(self, tail: bytes, schema: pa.Schema, constants: dict[str, pa.Scalar]) -> Collection[int]:
         """The row groups whose statistics leave room for a match, given the end of a file and its partition values."""
         known = pc.scalar(True)
@@ -77,6 +86,10 @@ class Filter:
 
     def matches(self, table: pa.Table) -> NDArray[np.bool_]:
         return np.asarray(_evaluate(self.expression, table).fill_null(False))
+
+
+def _holds_floats(kind: pa.DataType) -> bool:
+    return pa.types.is_floating(kind) or any(_holds_floats(kind.field(i).type) for i in range(kind.num_fields))
 
 
 def _stable(column: str, op: str, value: Any) -> Predicate:

@@ -1,6 +1,7 @@
 """Parquet footers: reading many at once, and what is kept of each."""
 
 import hashlib
+import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -55,6 +56,24 @@ def open_reader(source: Any, metadata: pq.FileMetaData | None = None, buffer_siz
         arrow_extensions_enabled=True,
     )
     return reader
+
+
+def check_row_group(footer: Footer, file: StoredFile, group: int, leaves: list[int]) -> None:
+    """Raises if these columns' entries in the footer are corrupt, where `RowGroupMetaData.column` would abort.
+
+    A reader checks them as it sets out. For a batch of no rows it reads nothing, so a blank file does for it.
+    """
+    if not leaves:  # Arrow would divide by the batch size
+        return
+    reader = open_reader(pa.py_buffer(mmap.mmap(-1, file.size, mmap.MAP_PRIVATE, mmap.PROT_READ)), footer.metadata, 1)
+    next(reader.iter_batches(0, [group], leaves, use_threads=False), None)
+
+
+def corruption(file: StoredFile, part: str, offset: int, error: Exception) -> CorruptDataError:
+    return CorruptDataError(
+        f"read_parquet: {part} of {file.shown}, at offset {offset}, is corrupt ({str(error).strip()}). "
+        "Replace the file, or pass on_error='skip'."
+    )
 
 
 def is_corruption(error: BaseException) -> bool:
@@ -160,10 +179,7 @@ class Footers:
         except Exception as error:
             if not is_corruption(error):
                 raise
-            return CorruptDataError(
-                f"read_parquet: the footer of {file.shown} at offset {file.size - length - _TRAILER} is corrupt "
-                f"({str(error).strip()}). Replace the file, or pass on_error='skip'."
-            )
+            return corruption(file, "the footer", file.size - len(footer), error)
         digest = hashlib.sha256(b"%d:%b" % (file.size, tail)).hexdigest()[:24]
         unpacked = sum(group.total_byte_size for group in groups)
         summary = Summary(self._schemas.setdefault(schema, schema), rows, unpacked, len(tail), digest)

@@ -12,7 +12,7 @@ from shardflow.sources.base import ReadOptions
 from shardflow.sources.parquet.catalog import Entry
 from shardflow.sources.parquet.chunks import Chunk
 from shardflow.sources.parquet.decoder import WHOLE_BYTES, Lane, decode, split_into_lanes
-from shardflow.sources.parquet.footers import Footer, is_corruption, open_reader
+from shardflow.sources.parquet.footers import Footer, corruption, is_corruption, open_reader
 from shardflow.sources.parquet.selection import Selection
 from shardflow.storage import Request, Storage
 from shardflow.storage.urls import is_local
@@ -27,12 +27,12 @@ _OPEN_STREAMS = 4
 
 
 class Visit:
-    """Spans, one after another, of the row group whose first position is `first`. A corrupt file has no footer."""
+    """Spans, one after another, of the row group whose first position is `first`."""
 
     def __init__(
         self,
         entry: Entry,
-        footer: Footer | None,
+        footer: Footer,
         group: int,
         first: int,
         spans: list[range],
@@ -42,8 +42,6 @@ class Visit:
         self.spans, self.columns = spans, columns
         self.chunks = sorted(chain.from_iterable(columns))
         self.decoded_bytes = sum(chunk.decoded_bytes for chunk in self.chunks)
-        size = entry.file.size
-        self.in_bounds = all(0 <= start <= stop <= size for _, (start, stop), _, _ in self.chunks)
 
     @property
     def is_large(self) -> bool:
@@ -97,7 +95,7 @@ class Reading:
     def _streamed(self, visits: Iterable[Visit], streams: dict[int, _Cursor]) -> Generator[Columns]:
         for visit in visits:
             yield from self._visit(visit, streams, None)
-            end = visit.first + visit.footer.summary.group_rows[visit.group] if visit.footer else 0
+            end = visit.first + visit.footer.summary.group_rows[visit.group]
             if visit.spans[-1][-1] + visit.spans[-1].step >= end:
                 streams.pop(visit.first).close()
             elif len(streams) > _OPEN_STREAMS:
@@ -150,9 +148,6 @@ class Reading:
         for _, same_file in groupby(request.tag, lambda visit: visit.entry.file):
             visits = list(same_file)
             file, footer = visits[0].entry.file, visits[0].footer
-            if not footer:
-                self._meter.count("skipped", len(visits))
-                continue
             ranges = _ranges(visits)
             with self._storage.open(file, ranges, self._meter, held=list(fetched)) as (handle, check):
                 reader = open_reader(handle, footer.metadata, 0 if buffers else _BUFFER_BYTES)
@@ -187,11 +182,8 @@ class Reading:
 
     def _tables(self, visit: Visit, lane: Lane | None) -> Generator[pa.Table]:
         """The row group, through `lane` or else streamed."""
-        assert visit.footer
         rows = visit.footer.summary.group_rows[visit.group]
         try:
-            if not visit.in_bounds:
-                raise pa.ArrowInvalid("a column lies outside the file")
             if lane:
                 yield from decode([lane] if lane.chunks else [], visit.group, rows, self._meter, ahead=False)
                 return
@@ -199,18 +191,14 @@ class Reading:
                 lanes = [self._stream(visit, part, stack) for part in split_into_lanes(visit.columns, thread_count())]
                 yield from decode(lanes, visit.group, rows, self._meter, ahead=True)
         except Exception as error:
-            where = f"row group {visit.group} of {visit.entry.file.shown}, at offset {visit.chunks[0].extent[0]},"
+            file, part = visit.entry.file, f"row group {visit.group}"
             if is_corruption(error):
-                raise CorruptDataError(
-                    f"read_parquet: {where} is corrupt ({str(error).strip()}). "
-                    "Replace the file, or pass on_error='skip'."
-                ) from None
+                raise corruption(file, part, visit.chunks[0].extent[0], error) from None
             if isinstance(error, pa.ArrowNotImplementedError):
-                raise ValueError(f"read_parquet: {where} cannot be read by pyarrow ({error})") from None
+                raise ValueError(f"read_parquet: pyarrow cannot read {part} of {file.shown} ({error})") from None
             raise
 
     def _stream(self, visit: Visit, chunks: Sequence[Chunk], stack: ExitStack) -> Lane:
-        assert visit.footer
         ranges = [chunk.extent for chunk in chunks]
         share = self._ahead_bytes // 2 * sum(chunk.decoded_bytes for chunk in chunks) // visit.decoded_bytes
         opened = self._storage.open(visit.entry.file, ranges, self._meter, ahead_bytes=share, ramp=self._ramp)
@@ -220,7 +208,7 @@ class Reading:
 
 
 def _ranges(visits: Sequence[Visit]) -> list[tuple[int, int]]:
-    return [chunk.extent for visit in visits if visit.in_bounds for chunk in visit.chunks]
+    return [chunk.extent for visit in visits for chunk in visit.chunks]
 
 
 def _request(task: list[Visit]) -> Request[list[Visit]]:

@@ -1,12 +1,13 @@
 """Parquet files laid end to end as row groups."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import TypeVar
 
 import numpy as np
 
 from shardflow.block import Block, offsets_of
+from shardflow.errors import CorruptDataError
 from shardflow.meter import Meter
 from shardflow.sources.base import FileSource, ReadOptions
 from shardflow.sources.parquet.catalog import Entry
@@ -67,16 +68,17 @@ class ParquetSource(FileSource):
         """All the files' unpacked bytes a row, scaled by what the chosen columns of one row group decode to."""
         units = zip(self.files, self._groups, strict=True)
         sample = ((int(number), int(group)) for number, group in units if self._entries[number].summary)
-        for _, group, footer in self._with_footers(islice(sample, 1), meter):
+        for number, group, footer in self._with_footers(islice(sample, 1), meter):
             assert footer
             summaries = [entry.summary for entry in self._entries if entry.summary]
             unpacked = sum(each.unpacked_bytes for each in summaries) / sum(sum(each.group_rows) for each in summaries)
-            metadata = footer.metadata.row_group(group)
-            decoded = sum(chunk.decoded_bytes for column in self._selection.chunks(footer, group) for chunk in column)
-            known = metadata.total_byte_size > 0
-            return max(
-                1, round(decoded * unpacked / metadata.total_byte_size if known else decoded / metadata.num_rows)
-            )
+            columns = self._selection.chunks(self._entries[number].file, footer, group)
+            if isinstance(columns, CorruptDataError):
+                return max(1, round(unpacked))
+            decoded, whole = sum(chunk.decoded_bytes for chunk in chain(*columns)), footer.metadata.row_group(group)
+            if whole.total_byte_size <= 0:  # not every writer fills it in
+                return max(1, decoded // whole.num_rows)
+            return max(1, round(decoded * unpacked / whole.total_byte_size))
         return 1
 
     def read(self, spans: Iterable[range], options: ReadOptions) -> Iterator[Block]:
@@ -92,15 +94,18 @@ class ParquetSource(FileSource):
         possible: dict[int, Collection[int]] = {}
         for number, (unit, same), footer in self._with_footers(numbered, meter):
             entry, group = self._entries[number], int(self._groups[unit])
-            if not footer:
-                yield Visit(entry, None, group, int(self.bounds[unit]), same, [])
-                continue
-            if selection.filter and not self._pruned:
+            if footer and selection.filter and not self._pruned:
                 if number not in possible:
                     possible[number] = selection.possible_groups(entry, footer)
                 if group not in possible[number]:
                     continue
-            yield Visit(entry, footer, group, int(self.bounds[unit]), same, selection.chunks(footer, group))
+            columns = selection.chunks(entry.file, footer, group) if footer else None
+            if footer and isinstance(columns, list):
+                yield Visit(entry, footer, group, int(self.bounds[unit]), same, columns)
+            elif isinstance(columns, CorruptDataError) and not self._skip:
+                raise columns
+            else:
+                meter.count("skipped", sum(map(len, same)))
 
     def _with_footers(
         self, items: Iterable[tuple[int, Item]], meter: Meter
