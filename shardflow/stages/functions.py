@@ -23,8 +23,9 @@ Column: TypeAlias = Any
 _BOOL = frozenset({bool})
 _MAX_DRAWN = 64
 _MAX_GATHERED = 1024
-_brief = reprlib.Repr()
-_brief.maxdict, _brief.maxstring, _brief.maxother = 8, 80, 80
+_short = reprlib.Repr()
+_short.maxdict, _short.maxstring, _short.maxother = 8, 80, 80
+brief = _short.repr
 
 
 def function_name(function: Any, *, located: bool = False) -> str:
@@ -37,7 +38,7 @@ def function_name(function: Any, *, located: bool = False) -> str:
 
 
 def describe_record(block: Block, index: int) -> str:
-    record = _brief.repr(block.slice(index, index + 1).records()[0])
+    record = brief(block.slice(index, index + 1).records()[0])
     return f"record {record}" + ("" if block.positions is None else f" at source position {block.positions[index]}")
 
 
@@ -143,7 +144,7 @@ def _as_bool(verdict: Any) -> bool:
     # Truthiness would let a function that forgot to return drop every record.
     if isinstance(verdict, bool | np.bool_) or getattr(verdict, "dtype", None) in (torch.bool, np.bool_):
         return bool(verdict)
-    raise ValueError(f"a filter's function must return a bool, not {_brief.repr(verdict)}")
+    raise ValueError(f"a filter's function must return a bool, not {brief(verdict)}")
 
 
 class FlatMap(FunctionStage):
@@ -218,4 +219,4 @@ class Unbatch(RecordStage):
         elif levels <= 0:
             yield record
         else:
-            raise IndexError(f"unbatch(unbatch_level={self.levels}) found {_brief.repr(record)} where it needs a list")
+            raise IndexError(f"unbatch(unbatch_level={self.levels}) found {brief(record)} where it needs a list")
