@@ -134,6 +134,8 @@ class DataLoader2:
             self._seed, self._loaded = index(seed), None
             self.set_epoch(0)
 
+    batch_sampler = None  # Lightning reads it wherever it finds a `sampler`
+
     @property
     def sampler(self) -> Any:
         """Where trainers look for `set_epoch`."""
@@ -237,7 +239,7 @@ class DataLoader2:
 
     @cached_property
     def _hooked(self) -> Hooked | None:
-        hooks = self._asked("worker_init_fn"), self._asked("worker_reset_fn")
+        hooks = [self._asked(f"worker_{hook}") or self._asked(hook) for hook in ("init_fn", "reset_fn")]
         return Hooked(self._pipe, *hooks) if any(hooks) else None
 
     @property

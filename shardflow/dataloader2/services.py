@@ -61,8 +61,8 @@ class InProcessReadingService(ReadingServiceInterface):
     """No workers and, alone, no other ranks. Read-ahead is set by the loader's `prefetch_bytes`, not by counts."""
 
     prefetch_cnt: int = 0
-    worker_init_fn: InitFn | None = None
-    worker_reset_fn: ResetFn | None = None
+    init_fn: InitFn | None = None
+    reset_fn: ResetFn | None = None
 
 
 @dataclass(frozen=True)
