@@ -31,7 +31,7 @@ class Format(StrEnum):
 
 
 PathsArgument: TypeAlias = Annotated[
-    list[str], typer.Argument(help="Files, folders, globs or brace ranges, as paths or URLs.", show_default=False)
+    list[str], typer.Argument(metavar="PATHS", help="Files, folders, globs or brace ranges, as paths or URLs.")
 ]
 FormatOption: TypeAlias = Annotated[
     Format | None, typer.Option("--format", help="Needed only where the files' names mislead.")

@@ -8,7 +8,7 @@ from shardflow.stages.decoders import decoder_for
 
 def sample_value(sample: Mapping[str, Any], name: str) -> Any:
     """The value, decoded as `decode()` would unless it is an image or array. None if the sample lacks it."""
-    field, path = name, []
+    field, path = name, list[str]()
     while field not in sample:  # a field's own name may hold dots
         field, dot, step = field.rpartition(".")
         if not dot:

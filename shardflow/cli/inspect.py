@@ -117,5 +117,8 @@ def _print_histogram(histogram: Mapping[str, Any]) -> None:
 
 
 def _label(value: Any) -> str:
-    text = f"{value:,}" if type(value) is int else f"{value:.10g}" if isinstance(value, float) else str(value)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        text = str(value)
+    else:
+        text = f"{value:,.13g}" if abs(value) < 1e13 else f"{value:.6g}"
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."

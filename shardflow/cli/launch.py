@@ -58,7 +58,7 @@ def _fork_ranks(work: Callable[[], Result], ranks: int) -> Result:
                 process = context.Process(target=_be_rank, args=(work, rank, ranks, folder, theirs))
                 process.start()
             processes.append(process)
-        return _await_result(processes, answers)  # type: ignore[no-any-return]
+        return _await_result(processes, answers)
 
 
 def _await_result(processes: Sequence[BaseProcess], answers: Sequence[Connection]) -> Any:

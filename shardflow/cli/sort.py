@@ -46,8 +46,8 @@ def _size_option(help: str) -> Any:
 
 
 def sort(
-    src: Annotated[str, typer.Argument(help="A file, folder, glob or brace range, as a path or URL.")],
-    dst: Annotated[str, typer.Argument(help="The folder to write, as a path or URL.")],
+    src: Annotated[str, typer.Argument(metavar="SRC", help="A file, folder, glob or brace range, as a path or URL.")],
+    dst: Annotated[str, typer.Argument(metavar="DST", help="The folder to write, as a path or URL.")],
     key: Annotated[
         list[str],
         typer.Option(
@@ -107,7 +107,7 @@ class _Job:
     destination: str
     writing: Mapping[str, Any]
 
-    def run(self) -> dict[str, int]:
+    def run(self) -> dict[str, Any]:
         rank, ranks = membership()
         with progress_bars(shown=rank == 0) as bars:
             # Rank 0's share stands for all, since the ranks keep pace and their shares are about equal.

@@ -76,9 +76,14 @@ def progress_bars(*, shown: bool = True) -> progress.Progress:
 
 def describe_error(error: BaseException) -> str:
     """One line, which names options as the command line spells them."""
-    text = error.format_message() if hasattr(error, "format_message") else str(error)
-    if not text or not (isinstance(error, OSError | ValueError | RuntimeError) or hasattr(error, "format_message")):
-        text = f"{type(error).__name__}: {text}"
+    if hasattr(error, "format_message"):  # a usage error; its class differs between Typer's versions
+        text = error.format_message()
+    elif isinstance(error, KeyError) and " " in str(error):  # a sentence, which str() would put in quotes
+        text = str(error.args[0])
+    elif isinstance(error, OSError | ValueError | RuntimeError) and str(error):
+        text = str(error)
+    else:
+        text = f"{type(error).__name__}: {error}"
     text = " ".join(" ".join([text, *getattr(error, "__notes__", [])]).splitlines())
     text = re.sub(r" \[raised in rank \d+\]", "", text)  # the ranks are the command's business
     for argument, flag in _FLAGS.items():

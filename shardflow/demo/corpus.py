@@ -14,12 +14,12 @@ MAX_LENGTH = 512
 
 
 def write_corpus(folder: str | PathLike[str], modules: int) -> list[str]:
-    """Write Parquet shards of `text` from this many modules. All ranks call it, and each gets its own files' names."""
+    """Fill `folder` with Parquet shards of `text` from this many modules. Each rank gets its own files' names."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))[:modules]
     if not files:
         raise FileNotFoundError("this Python was installed without the source of its standard library")
     paragraphs = sf.IterableWrapper(files).sharding_filter().flatmap(_paragraphs_of)
-    return paragraphs.write_parquet(folder, max_file_bytes=64 << 10)
+    return paragraphs.write_parquet(folder, max_file_bytes=64 << 10, overwrite=True)
 
 
 def tokenize(text: str | None) -> Iterator[dict[str, Any]]:

@@ -20,7 +20,7 @@ class ByteModel(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         windows = functional.pad(tokens, (self.context - 1, 0)).unfold(1, self.context, 1)
-        return self.layers(self.embed(windows).flatten(2))  # type: ignore[no-any-return]
+        return self.layers(self.embed(windows).flatten(2))
 
 
 def train_step(
