@@ -361,9 +361,10 @@ def as_pipe(datapipe: Any) -> Pipe:
 
 
 def combine(op: Op, *datapipes: IterDataPipe) -> Pipe:
-    """A pipe of several inputs. Branches of one `fork` or `demux` make it a single opaque part."""
+    """A pipe of several inputs, as one opaque part where they must run in one process or be dealt alike."""
     pipe = Pipe(op, *datapipes)
-    return Pipe(ReadOpaque(Foreign(pipe))) if share_a_fork(pipe.inputs) else pipe
+    zips_opaque = isinstance(op, ops.ZipOp) and any(each.foreign for each in pipe._chain())
+    return Pipe(ReadOpaque(Foreign(pipe))) if zips_opaque or share_a_fork(pipe.inputs) else pipe
 
 
 def _from_last_batch(pipe: Any) -> Pipe | None:
