@@ -1,0 +1,1 @@
+"""Times shardflow beside other loaders. Run `python -m benchmarks --help` from the repository root."""
