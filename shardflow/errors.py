@@ -4,6 +4,8 @@ import pickle
 import traceback
 from dataclasses import dataclass
 
+import cloudpickle
+
 
 class CorruptDataError(ValueError):
     """A file's bytes are not what its format requires. The only fault that `on_error="skip"` passes over."""
@@ -40,7 +42,7 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         try:
-            pickled = pickle.dumps(error)
+            pickled = cloudpickle.dumps(error)
             pickle.loads(pickled)
         except Exception:  # users' exceptions often cannot be rebuilt from their args
             pickled = None

@@ -1,13 +1,13 @@
 """What starts a chain."""
 
 import math
-from collections.abc import Iterable, Mapping, MappingView, Sequence
+from collections.abc import Iterable, Mapping, MappingView, Sequence, Sized
 from operator import index as as_int
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
+from torch.utils.data import Dataset, IterableDataset, IterDataPipe
 
 from shardflow.foreign import Foreign
 from shardflow.pipe import Pipe, as_pipe, combine
@@ -20,7 +20,7 @@ OnError = Literal["raise", "skip"]
 
 
 class IterableWrapper(Pipe):
-    """Any iterable. A sequence, array or tensor is planned like a file; anything else is opaque.
+    """Any iterable. A sequence, array, tensor or map-style Dataset is planned like a file; anything else is opaque.
 
     With `deepcopy`, a stage that changes a sequence's record in place leaves the sequence as it was.
     """
@@ -32,7 +32,10 @@ class IterableWrapper(Pipe):
             )
         elif isinstance(iterable, dict | MappingView):
             iterable = list(iterable)
-        if isinstance(iterable, Sequence | np.ndarray | torch.Tensor):
+        is_map_style = (
+            isinstance(iterable, Dataset) and isinstance(iterable, Sized) and not isinstance(iterable, IterableDataset)
+        )
+        if is_map_style or isinstance(iterable, Sequence | np.ndarray | torch.Tensor):
             super().__init__(ReadSequence(iterable, deepcopy))
         elif isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__"):
             super().__init__(ReadOpaque(Foreign(iterable)))

@@ -108,10 +108,7 @@ class Link:
 
     def wait_for_arrivals(self) -> None:
         """Returns when every rank has arrived as often as this one."""
-
-        def absent() -> list[int]:
-            return [rank for rank in sorted(self._others) if self._arrived[rank, 0] < self.arrivals]
-
+        absent = self._absent
         for probe in ticks(self._timeout):
             # Read before the arrivals, which a rank sends before it goes.
             gone = {*self._read_farewells(), *(disconnected(self._backend, absent()) if probe else ())}
@@ -121,6 +118,19 @@ class Link:
             if gone.intersection(missing):
                 raise self._diagnose(None, missing)
         raise self._silence(absent())
+
+    def linger(self, seconds: float) -> None:
+        """Waits a while for the others to arrive or leave. Raises only the error of one that fails first."""
+        for _ in ticks(seconds):
+            farewells = self._read_farewells()
+            missing = self._absent()
+            if any(rank in farewells and farewells[rank][1].failure for rank in missing):
+                self.raise_failure()
+            if all(rank in farewells for rank in missing):
+                return
+
+    def _absent(self) -> list[int]:
+        return [rank for rank in sorted(self._others) if self._arrived[rank, 0] < self.arrivals]
 
     def raise_failure(self) -> None:
         """Raises the error of a rank that has failed, if there is one."""

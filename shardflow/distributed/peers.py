@@ -127,6 +127,12 @@ class Peers:
             if link := self._open_link():
                 link.wait_for_arrivals()
 
+    def linger(self, seconds: float) -> None:
+        """Instead of `wait_for_all`, where the others may need this rank elsewhere before they can arrive."""
+        with self.guard():
+            if link := self._open_link():
+                link.linger(seconds)
+
     def check(self) -> None:
         """Raises the error of a rank that has failed. It sends nothing, and is cheap enough to call for each batch."""
         if self._link and (now := time.monotonic()) >= self._next_check:

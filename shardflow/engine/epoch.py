@@ -24,6 +24,7 @@ from shardflow.streams.tasks import Chunking
 from shardflow.streams.transform import Transformer
 
 _PIECE_RECORDS = 4096
+_LINGER_SECONDS = 2.0
 WAITED = "waited"
 
 
@@ -70,7 +71,7 @@ class Epoch:
                 saved.require_chain(signature)
                 saved.require_resumable(plan, signature, shape, peers.rank, peers.size)
 
-        Preparation(plan, prepared, shares, peers, run).carry_out(self.sorts)
+        Preparation(plan, prepared, shares, peers, run).carry_out(self.sorts, cleanup)
         own = range(peers.rank, shares, peers.size)
         deliveries = {share: Delivery.of(plan.stream(prepared, shares, share)) for share in own}
         shape = next(iter(deliveries.values()), shape)
@@ -103,11 +104,11 @@ class Epoch:
     def items(self, device: torch.device | None = None) -> Generator[Any, None, None]:
         peers, meter, (feed, _, end_together) = self._peers, self.run.meter, self._start
         next_piece = DeviceCopier(self._next_piece, device).next if device else self._next_piece
-        made, has_arrived = self._position.step, not end_together
+        made, has_arrived = self._position.step, False
         waiting: list[Piece] = []
 
         def before_step() -> None:
-            if feed.before_step:
+            if feed.votes:
                 with meter.timed(WAITED):
                     feed.before_step()
 
@@ -118,13 +119,13 @@ class Epoch:
                 if (piece := waiting.pop(0) if waiting else next_piece()) is None:
                     break
                 made += len(piece.block)
-                if not has_arrived and feed.last_step is not None and made >= feed.last_step - 1:
+                if end_together and not has_arrived and feed.last_step is not None and made >= feed.last_step - 1:
                     # A rank with one step fewer waits for this one at its end, so the last step is made early.
                     waiting, has_arrived = list(iter(next_piece, None)), True
                     peers.arrive()
                 items = self._track(piece)
                 del piece
-            if feed.before_step:
+            if feed.votes:
                 for item in items:
                     yield item
                     before_step()
@@ -136,6 +137,9 @@ class Epoch:
                 peers.arrive()
             if end_together:
                 peers.wait_for_all()
+            elif self.uneven is None:
+                # Ranks with more steps may be waiting for this one in the trainer's collectives, so not for long.
+                peers.linger(_LINGER_SECONDS)
         self.is_finished = True
 
     def _track(self, piece: Piece) -> Iterator[Any]:

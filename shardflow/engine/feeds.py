@@ -27,8 +27,8 @@ class Progress(NamedTuple):
 
 
 class Feed(ABC):
-    before_step: Callable[[], None] | None = None
-    """If set, every rank calls it once before each step, and once after the last."""
+    votes = False
+    """Whether it needs `before_step`."""
 
     last_step: int | None = None
     """The step that ends this rank's epoch, once that is known."""
@@ -40,6 +40,10 @@ class Feed(ABC):
     @abstractmethod
     def draw(self, index: int, wanted: int) -> Piece:
         """Up to `wanted` steps. It never communicates, and gives none if the ranks must first agree on more."""
+
+    def before_step(self) -> None:
+        """Every rank calls it once before each step, and once after the last."""
+        return
 
     @abstractmethod
     def count_dropped(self) -> None:

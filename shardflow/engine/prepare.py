@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
@@ -41,10 +41,12 @@ class Preparation:
         self._plan, self._prepared, self._shares, self._peers, self._run = plan, prepared, shares, peers, run
         self._own = range(peers.rank, shares, peers.size)
 
-    def carry_out(self, results: SortResults) -> None:
+    def carry_out(self, results: SortResults, cleanup: ExitStack) -> None:
         for node in self._plan.nodes:
             if isinstance(node.op, Sort):
-                self._prepared.sorts[node.key] = self._sort(node, node.op, results)
+                result = self._prepared.sorts[node.key] = self._sort(node, node.op, results)
+                if node.key not in results.kept:
+                    cleanup.callback(result.close)
             elif isinstance(node.op, BatchByTokens) and isinstance(node.inputs[0].op, Sort):
                 self._cut(node, node.op, node.inputs[0].op.options.layout)
 

@@ -48,7 +48,7 @@ class Signature:
             if isinstance(op, ReadFiles):
                 data[key] = _describe_files(prepared.files[key].fingerprint)
             elif isinstance(op, ReadSequence) and not (ranks > 1 and key in plan.own_data):
-                data[key] = _describe_items(op.items)
+                data[key] = _describe_items(range(len(op.items)) if op.stage else op.items)
         sizes = {node.key: size for node in plan.nodes if (size := node.op.size())}
         return cls([node.op.identity() for node in plan.nodes], sizes, data)
 

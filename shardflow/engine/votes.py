@@ -27,6 +27,8 @@ _ROUND_BYTES = 32 << 20
 
 
 class VotedFeed(Feed):
+    votes = True
+
     def __init__(
         self, delivery: Delivery, rule: Rule, start: Progress, meter: Meter, lanes: Mapping[int, Lane], peers: Peers
     ) -> None:
@@ -37,7 +39,6 @@ class VotedFeed(Feed):
         self._ready: deque[Piece] = deque()
         self._current = self._next_vote = start.step
         self._pace, self._wanted, self._most_wanted = 0, self._schedule.lookahead(), 0
-        self.before_step = self._before_step
 
     def draw(self, index: int, wanted: int) -> Piece:
         if not self._ready:
@@ -51,7 +52,7 @@ class VotedFeed(Feed):
         if self._steps_allowed and not self._delivery.stream.traits.endless:
             self._meter.count("dropped", sum(map(drain, self._lanes.values())))
 
-    def _before_step(self) -> None:
+    def before_step(self) -> None:
         if self.last_step is None:
             # Reading two steps' worth for each step delivered lets rounds grow without a long stall at any vote.
             if self._wanted < self._most_wanted:

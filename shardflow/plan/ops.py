@@ -122,7 +122,8 @@ class Sort(Op):
         result = site.prepared.sorts.get(node.key)
         total = result.total if result else site.prepared.totals.get(node.key)
         places = sorted_places(total or 0, site.shares, site.share, self.options.layout)
-        source = result.source(site.share) if result else Unsorted(None if total is None else len(places))
+        is_here = result and site.share in result.shares  # after a resize, a rank may have no share
+        source = result.source(site.share) if result and is_here else Unsorted(None if total is None else len(places))
         selection = Selection.of(range(len(places)), site.salt)
         return SortedScan(source, selection, node.key, before, total or 0, site.shares, places)
 

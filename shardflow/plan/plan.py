@@ -9,7 +9,7 @@ from shardflow.meter import Meter
 from shardflow.plan.delivery import Delivery
 from shardflow.plan.node import Node, Op, Prepared, Setting, Site
 from shardflow.plan.ops import Apply, BatchByTokens, BatchOp, FullSync, Shard, Sort
-from shardflow.plan.sources import ReadFiles, ReadOpaque
+from shardflow.plan.sources import ReadFiles, ReadOpaque, ReadSequence
 from shardflow.sharding import DISTRIBUTED, Sharding, refuse_overlap
 from shardflow.streams.stream import Stream
 
@@ -106,7 +106,7 @@ class Plan:
         for op, *_ in self.nodes:
             if isinstance(op, ReadOpaque) and op.foreign.copies(1, sharded=True):
                 found.append(op.foreign)
-            elif isinstance(op, Apply | BatchByTokens | Sort) and op.stage:
+            elif isinstance(op, Apply | BatchByTokens | Sort | ReadSequence) and op.stage:
                 found.append(op.stage)
         return found
 

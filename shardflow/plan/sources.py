@@ -2,16 +2,23 @@
 
 import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+import numpy as np
+import torch
 
 from shardflow.foreign import Foreign
 from shardflow.plan.node import Node, Op, Site
 from shardflow.sources.base import Files
+from shardflow.stages.base import RecordStage
+from shardflow.stages.functions import GetItem
 from shardflow.streams.opaque import OpaqueScan
 from shardflow.streams.scan import Scan, Selection
 from shardflow.streams.sequence import SequenceScan
 from shardflow.streams.shards import ShardScan
 from shardflow.streams.stream import Stream
+from shardflow.streams.transform import Step, Transform
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,8 +49,20 @@ class ReadSequence(Op):
     def __repr__(self) -> str:
         return f"{self.name}({type(self.items).__name__} of {len(self.items):,})"
 
+    @cached_property
+    def stage(self) -> RecordStage | None:
+        """A class of the user's may do any work to get a record, so that is a stage, for the workers."""
+        is_built_in = type(self.items) in (list, tuple, range, str, bytes)
+        return (
+            None
+            if is_built_in or isinstance(self.items, np.ndarray | torch.Tensor)
+            else GetItem(self.items, self.deepcopy)
+        )
+
     def build(self, node: Node, site: Site) -> Stream:
-        return SequenceScan(self.items, self.deepcopy, Selection.of(range(len(self.items)), site.salt))
+        places = range(len(self.items))
+        scan = SequenceScan(places if self.stage else self.items, self.deepcopy, Selection.of(places, site.salt))
+        return Transform(scan, (Step(self.stage, node.key, repr(self.stage)),)) if self.stage else scan
 
 
 @dataclass(frozen=True, repr=False)

@@ -14,6 +14,7 @@ from torch.utils.data.datapipes.utils.common import validate_input_col
 
 from shardflow import arrow
 from shardflow.block import Batches, Block, Columns, Objects
+from shardflow.copies import copies
 from shardflow.errors import add_context
 from shardflow.stages.base import RecordStage
 
@@ -120,6 +121,24 @@ class Map(_BlockForBlock):
             for column in sorted(others, reverse=True):
                 del changed[column]
         return tuple(changed) if isinstance(record, tuple) else changed
+
+
+class GetItem(_BlockForBlock):
+    """Turns indices into a sequence's records."""
+
+    name = "IterableWrapper"
+
+    def __init__(self, items: Any, deepcopy: bool) -> None:
+        super().__init__(items.__getitem__)
+        self.deepcopy = deepcopy
+        self._owner = type(items).__name__
+
+    def identity(self) -> str:
+        return f"{self._owner}.__getitem__"
+
+    def apply_whole(self, block: Block) -> Block:
+        records = self.call_on_each(self.function, block.records(), block)
+        return Objects(copies(records) if self.deepcopy else records, block.positions)
 
 
 class Filter(_BlockForBlock):

@@ -24,10 +24,10 @@ from shardflow.streams.stream import (
     Traits,
     window_pieces,
 )
-from shardflow.threads import map_ahead
 
 _MIN_UNITS, _MAX_UNITS = 8, 256
 _MIN_WINDOW_RECORDS = 10_000
+_AHEAD_WINDOWS = 4
 _MAX_WINDOW_BYTES = 1 << 30
 
 
@@ -234,20 +234,30 @@ class Scan(Stream):
     def _mix(self, run: Run, shuffle: Shuffle, windows: list[Spans], first: int) -> Pieces:
         stopped = Event()
 
-        def load(number: int) -> tuple[int, Block]:
+        def load(number: int) -> Block:
             in_file_order = windows[number].at(np.argsort(windows[number].starts))
             with closing(read_pieces(self.source, in_file_order.ranges(), run)) as pieces:
                 block = concat([piece.block for piece in takewhile(lambda _: not stopped.is_set(), pieces)])
             with run.meter.timed("shuffle"):
                 seed = shuffle.derive(run, self.selection.salt, number)
-                return number, block if stopped.is_set() else block.permuted(seeds.permutation(seed, len(block)))
+                return block if stopped.is_set() else block.permuted(seeds.permutation(seed, len(block)))
 
         # Loading waits on the shared pool, so it needs a thread of its own.
         loading = ThreadPoolExecutor(1, "shardflow-window")
         try:
-            for number, block in map_ahead(load, range(first, len(windows)), max_tasks=1, pool=loading):
-                yield from window_pieces(block, number, number + 1)
-                del block
+            coming = None
+            for number in range(first, len(windows)):
+                window, coming = (coming or loading.submit(load, number)).result(), None
+                left = len(window)
+                for piece in window_pieces(window, number, number + 1):
+                    # The next window waits while much of this one is left: a mix of many sources holds one for each.
+                    left -= len(piece.block)
+                    is_due = left * self.source.record_bytes <= _AHEAD_WINDOWS * run.ahead_bytes
+                    if is_due and not coming and number + 1 < len(windows):
+                        coming = loading.submit(load, number + 1)
+                    yield piece
+                    del piece
+                del window
         finally:
             stopped.set()
             loading.shutdown(wait=False, cancel_futures=True)

@@ -21,6 +21,7 @@ from shardflow.workers.jobs import IN_PROCESS, Executor
 
 BLOCK_BYTES = 8 << 20
 WINDOW_BYTES = 128 << 20
+_WINDOW_PIECES = 16
 _WINDOW_RECORDS = 10_000
 
 
@@ -268,7 +269,11 @@ class WindowShuffle(Stream):
                 block, after = reader.take(self.window)
                 size = len(block)
                 block = block.permuted(seeds.permutation(self.shuffle.derive(run, salt, number), size))
-                yield from window_pieces(block, (after(0), number), (after(size), number + 1))
+                delivered = 0
+                for piece in window_pieces(block, (after(0), number), (after(size), number + 1)):
+                    yield piece
+                    # Filling the next window as this one drains keeps workers and trainer busy at the same time.
+                    reader.fill(delivered := delivered + len(piece.block))
                 number += 1
                 del block
 
@@ -282,6 +287,6 @@ def window_pieces(window: Block, anchor: Any, next_anchor: Any) -> Pieces:
     """A shuffled window in blocks of the usual size. Inside it, a resume starts from `anchor`."""
     size = len(window)
     whole = Piece(window, lambda n: (anchor, n) if n < size else (next_anchor, 0))
-    step = max(1, BLOCK_BYTES * size // (window.nbytes + 1))
+    step = max(1, min(-(-size // _WINDOW_PIECES), BLOCK_BYTES * size // (window.nbytes + 1)))
     for start in range(0, size, step):
         yield whole.slice(start, min(size, start + step))

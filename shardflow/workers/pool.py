@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import count
 from multiprocessing.process import BaseProcess
 from time import monotonic
+from types import CellType
 from typing import Any
 
 import cloudpickle
@@ -49,7 +50,7 @@ class WorkerPool(Executor):
 
         # Forking starts in milliseconds and takes any function, picklable or not.
         context: Any = multiprocessing.get_context(start_method or "fork")
-        payload = shared if context.get_start_method() == "fork" else _pickle_shared(shared)
+        payload = _with_known_classes(shared) if context.get_start_method() == "fork" else _pickle_shared(shared)
         self._events = select.poll()
         self._events.register(self._results, select.POLLIN)
         for number in range(workers):
@@ -156,6 +157,17 @@ class _Remote(Handle):
     def cancel(self) -> None:
         self._pool.forget(self._number, self._paused_on)
         self._paused_on = None
+
+
+def _with_known_classes(shared: Sequence[Any]) -> Sequence[Any]:
+    """A class made inside a function travels by value. Once cloudpickle has seen it here, it comes back as itself."""
+    for item in shared:
+        function = getattr(item, "function", None)
+        for cell in [CellType(function), *(getattr(function, "__closure__", None) or ())]:
+            with suppress(Exception):  # an empty cell, or a class that cannot travel anyway
+                if isinstance(cell.cell_contents, type):
+                    cloudpickle.dumps(cell.cell_contents)
+    return shared
 
 
 def _pickle_shared(shared: Sequence[Any]) -> bytes:

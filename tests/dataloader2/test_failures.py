@@ -21,6 +21,7 @@ CHAINS = {
     "counted": lambda dp: dp.batch(4),
     "voted": lambda dp: dp.filter(lambda _: True).batch(4),
     "unbatched": lambda dp: dp,
+    "uncounted": lambda dp: dp.filter(lambda _: True),
     "sorted": lambda dp: dp.global_sort().batch(4),
 }
 

@@ -106,3 +106,35 @@ def test_batches_arrive_on_the_device_and_the_state_counts_only_those_delivered(
         pixels = batch["x"][0].pixels
         assert pixels.device.type == device and loader.state_dict() == plain.state_dict()
         assert pixels.is_meta or torch.equal(pixels.cpu(), expected["x"][0].pixels)
+
+
+def test_classes_made_in_a_function_come_back_from_workers_as_themselves():
+    @dataclass
+    class Point:
+        x: int
+
+    class Refusal(Exception):
+        pass
+
+    def convert(x):
+        if x == 2:
+            raise Refusal
+        return Point(x)
+
+    points = iter(sf.DataLoader2(sf.IterableWrapper(range(3)).map(convert), num_workers=1))
+    assert [next(points), next(points)] == [Point(0), Point(1)]
+    with pytest.raises(Refusal):
+        next(points)
+
+
+def test_a_map_style_dataset_is_planned_and_read_in_the_workers():
+    class Pids(torch.utils.data.Dataset):
+        def __len__(self):
+            return 30
+
+        def __getitem__(self, index):
+            return index, os.getpid()
+
+    loader = sf.DataLoader2(sf.IterableWrapper(Pids()).shuffle().sharding_filter(), num_workers=2)
+    indices, pids = zip(*loader, strict=True)
+    assert sorted(indices) == list(range(len(loader))) != list(indices) and os.getpid() not in pids

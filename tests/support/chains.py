@@ -1,5 +1,6 @@
 """Random chains, each with the plain-list Python that says what it must deliver."""
 
+import json
 import random
 from dataclasses import dataclass, field
 
@@ -9,6 +10,9 @@ import pyarrow.parquet as pq
 import torch
 
 import shardflow as sf
+from shardflow.sources.index import write_index
+from shardflow.sources.webdataset import WebDatasetFiles
+from tests.support.tars import tar_bytes
 
 
 def make_rows(count, seed=0):
@@ -96,8 +100,8 @@ class Chain:
         if "header" in before:  # the first records of a shuffle have no oracle
             before = [step for step in before if step != "shuffle"]
         shard = "contiguous" if set(before) <= {"bump", "noisy", "shuffle"} and rng.random() < 0.2 else "shard"
-        source = rng.choice(["list", "parquet", "parquet", "filtered", "concat", "mix"])
-        if source in ("mix", "filtered", "concat"):
+        source = rng.choice(["list", "parquet", "parquet", "filtered", "concat", "mix", "tar", "indexed tar"])
+        if source in ("mix", "filtered", "concat", "tar"):
             shard, before = "shard", [step for step in before if step != "header" or source != "mix"]
         batching = rng.choice([None, "batch", "batch", "tokens"])
         ending = some(["shuffle", "map"], 2) if batching else []
@@ -107,12 +111,20 @@ class Chain:
 
     def write(self, folder):
         write_rows(folder / f"rows-{self.count}", make_rows(self.count), [40, 3, 0])
+        if "tar" in self.source:
+            members = [(f"{row['id']}.json", json.dumps(row).encode()) for row in make_rows(self.count)]
+            for number, (start, stop) in enumerate([(0, 40), (40, 43), (43, None)]):
+                (folder / f"{number}.tar").write_bytes(tar_bytes(members[start:stop]))
+            write_index(WebDatasetFiles(f"{folder}/*.tar"), folder / "index")
 
     def pipe(self, folder):
         rows, path = make_rows(self.count), str(folder / f"rows-{self.count}")
         if self.source in ("concat", "mix"):
             parts = sf.read_parquet(path), sf.IterableWrapper(self._more_rows())
             dp = sf.mix(parts, [3, 1]) if self.source == "mix" else parts[0].concat(parts[1])
+        elif "tar" in self.source:
+            samples = sf.read_webdataset(f"{folder}/*.tar", index=None if self.source == "tar" else folder / "index")
+            dp = samples.decode().map(lambda sample: sample["json"])
         elif self.source == "list":
             dp = sf.IterableWrapper(rows)
         else:
@@ -160,7 +172,11 @@ class Chain:
     def shares(self, ranks):
         """Each rank's records in order, or None where the contract leaves the order open."""
         sorts = {"sort", "interleave"} & set(self.steps)
-        if "shuffle" in self.steps + self.ending or self.source == "mix" or (self.source == "filtered" and not sorts):
+        if (
+            "shuffle" in self.steps + self.ending
+            or self.source == "mix"
+            or (self.source in ("filtered", "tar") and not sorts)
+        ):
             return None
         if sorts and {"rebatch", "cycle", "map_batches"} & set(self.steps):
             return None
