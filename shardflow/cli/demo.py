@@ -1,5 +1,6 @@
 """`shardflow demo`: the whole job in small, from writing shards to reduced statistics."""
 
+import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -48,6 +49,7 @@ def demo(
 
 
 def _run(folder: str, workers: int, epochs: int, *, quiet: bool) -> dict[str, Any]:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder  # or torch's optimisers leave an empty folder behind
     rank, ranks = membership()
     tell: Callable[..., None] = say if rank == 0 and not quiet else lambda *_: None
     shards = sf.all_reduce(len(write_corpus(folder, _MODULES)), "sum")

@@ -24,7 +24,7 @@ class Histogram:
         self._nulls = self._not_finite = 0
         self._lock = threading.Lock()
 
-    def add(self, column: pa.ChunkedArray) -> None:
+    def add(self, column: pa.Array) -> None:
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
         present = column.drop_null()
@@ -52,7 +52,7 @@ class Histogram:
             rows = [{"start": self._edge(a), "stop": self._edge(b), "count": n} for a, b, n in self._bins.rows()]
         return {"column": self.name, "kind": kind, "rows": rows, "nulls": self._nulls, "not_finite": self._not_finite}
 
-    def _count_values(self, column: pa.ChunkedArray) -> None:
+    def _count_values(self, column: pa.Array) -> None:
         is_text = _is_text(column.type)
         if self._values is None or (_has_length(column.type) and not is_text):
             self._values = None
@@ -61,11 +61,12 @@ class Histogram:
         most = _MAX_VALUES if is_text else ROWS
         if len(counts) <= most:
             values = counts.field(0).cast(pa.string()) if _is_instant(column.type) else counts.field(0)
-            self._values.update(dict(zip(values.to_pylist(), counts.field(1).to_pylist(), strict=True)))
+            for value, count in zip(values.to_pylist(), counts.field(1).to_pylist(), strict=True):
+                self._values[value] += count
         if max(len(counts), len(self._values)) > most:
             self._values = None
 
-    def _as_numbers(self, column: pa.ChunkedArray) -> np.ndarray:
+    def _as_numbers(self, column: pa.Array) -> np.ndarray:
         kind = column.type
         if _has_length(kind):
             measure = (
@@ -97,22 +98,18 @@ class _Bins:
         if not len(numbers):
             return
         low, high = numbers.min().item(), numbers.max().item()
-        is_whole = numbers.dtype.kind != "f"
-        # A float's bin number must fit an integer.
-        self._widen(0 if is_whole else math.frexp(max(-low, high) or 2.0**-1000)[1] - 53)
-        while True:
-            ends = [
-                n >> self._exponent if is_whole else math.floor(math.ldexp(n, -self._exponent)) for n in (low, high)
-            ]
-            if (span := max([*ends, *self._counts]) - min([*ends, *self._counts])) < ROWS:
-                break
+        # Bins of floats are kept wide enough for their numbers and edges to be exact.
+        self._widen(math.frexp(max(-low, high) or 2.0**-1000)[1] - 50 if isinstance(low, float) else 0)
+        while (span := self._span_with(low, high)) >= ROWS:
             self._widen(self._exponent + max(1, (span // ROWS).bit_length() - 1))
-        if is_whole:
-            bins = numbers.astype(np.uint64 if numbers.dtype == np.uint64 else np.int64) >> self._exponent
-        else:
-            bins = np.floor(np.ldexp(numbers, -self._exponent))
-        counts = np.bincount((bins - ends[0]).astype(np.int64))
-        self._counts.update(dict(enumerate(counts.tolist(), ends[0])))
+        width = 2**self._exponent
+        wide = numbers.astype(np.int64) if numbers.itemsize < 8 else numbers
+        counts = np.bincount((wide // width - low // width).astype(np.int64))
+        self._counts.update(dict(enumerate(counts.tolist(), int(low // width))))
+
+    def _span_with(self, *numbers: float) -> int:
+        bins = [*self._counts, *(int(number // 2**self._exponent) for number in numbers)]
+        return max(bins) - min(bins)
 
     def rows(self) -> list[tuple[float, float, int]]:
         width, counts = 2**self._exponent, self._counts

@@ -1,12 +1,15 @@
 """`shardflow inspect`."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from statistics import median_low
 from typing import Annotated, Any
 
 import typer
 from rich.filesize import decimal
+from rich.progress import Progress
 
 import shardflow as sf
 from shardflow.cli.datasets import (
@@ -22,6 +25,7 @@ from shardflow.cli.survey import Shard, Survey
 from shardflow.cli.terminal import AsJson, bar, counted, print_json, print_table, progress_bars, say
 from shardflow.storage import redact
 
+_BATCH_ROWS = 16_384
 _LONGEST_LABEL = 40
 
 
@@ -44,21 +48,19 @@ def inspect(
     """
     options = read_storage_options(storage_options)
     format = format or format_of(paths, options)
+    counter = None if histogram is None else Histogram(histogram)
     result: dict[str, Any] = {"format": format}
-    if format is Format.PARQUET:
-        schema = sf.read_parquet(paths, storage_options=options, on_error="skip").schema or []
-        result["schema"] = {column.name: str(column.type) for column in schema}
-        if histogram is not None and histogram not in result["schema"]:
-            raise ValueError(f"there is no column {histogram!r}. The columns are: {', '.join(result['schema'])}")
-    survey = Survey(format, options, None if histogram is None else Histogram(histogram), quick)
     with progress_bars() as bars:
-        task = bars.add_task("Reading", total=None)
+        if format is Format.PARQUET:
+            result["schema"] = _read_columns(paths, options, counter, bars)
+        task = bars.add_task("Checking shards", total=None)
+        survey = Survey(format, options, quick, counter)
         shards = survey.run(paths, lambda done, total: bars.update(task, completed=done, total=total))
     result |= {"records": sum(shard.records for shard in shards), "bytes": sum(shard.size for shard in shards)}
     if format is Format.WEBDATASET:
         result["fields"] = _fields(shards)
-    if survey.histogram:
-        result["histogram"] = survey.histogram.result()
+    if counter:
+        result["histogram"] = counter.result()
     result["shards"] = [{"url": redact(shard.url), "records": shard.records, "bytes": shard.size} for shard in shards]
     result["damaged"] = [{"url": redact(shard.url), "error": shard.damage} for shard in shards if shard.damage]
     if as_json:
@@ -67,6 +69,23 @@ def inspect(
         _print(result, quick and format is Format.PARQUET)
     if result["damaged"]:
         raise typer.Exit(1)
+
+
+def _read_columns(
+    paths: Sequence[str], options: Mapping[str, Any] | None, histogram: Histogram | None, bars: Progress
+) -> dict[str, str]:
+    """Their types, and the histogram, as a reader sees them: with Hive partitions, and widened where files differ."""
+    read = partial(sf.read_parquet, paths, storage_options=options, on_error="skip")
+    logging.disable(logging.WARNING)  # what is skipped here is listed as damage below
+    try:
+        types = {column.name: str(column.type) for column in read().schema or []}
+        if histogram:
+            batches = read(columns=[histogram.name]).batch(_BATCH_ROWS).collate(format="arrow")
+            for batch in bars.track(iter(batches), description="Counting values"):
+                histogram.add(batch[histogram.name])
+    finally:
+        logging.disable(logging.NOTSET)
+    return types
 
 
 def _fields(shards: Sequence[Shard]) -> dict[str, dict[str, int]]:

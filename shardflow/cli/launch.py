@@ -63,20 +63,20 @@ def _fork_ranks(work: Callable[[], Result], ranks: int) -> Result:
 
 def _await_result(processes: Sequence[BaseProcess], answers: Sequence[Connection]) -> Any:
     waiting, results = dict(enumerate(answers)), {}
-    errors: list[Exception] = []
+    errors: list[tuple[float, Exception]] = []
     deadline = None
     while waiting and wait(list(waiting.values()), deadline and max(0, deadline - time.monotonic())):
         for rank in [rank for rank, answer in waiting.items() if answer.poll()]:
             try:
-                results[rank] = waiting.pop(rank).recv()
+                when, results[rank] = waiting.pop(rank).recv()
+                if isinstance(results[rank], Failure):
+                    errors.append((when, results[rank].rebuild(f"rank {rank}")))
             except EOFError:
-                errors.insert(0, _death(rank, processes[rank]))
-            if isinstance(results.get(rank), Failure):
-                errors.append(results[rank].rebuild(f"rank {rank}"))
+                errors.append((0, _death(rank, processes[rank])))
         if errors:  # the others learn of it by themselves, and are given time to remove their files
             deadline = deadline or time.monotonic() + _GRACE_SECONDS
     if errors:
-        raise min(errors, key=lambda error: isinstance(error, PeerError))
+        raise min(errors, key=lambda error: (isinstance(error[1], PeerError), error[0]))[1]
     return results[0]
 
 
@@ -113,7 +113,7 @@ def _be_rank(work: Callable[[], Any], rank: int, ranks: int, folder: str, answer
         result = Failure.of(error)
     sys.stdout.flush()
     with suppress(BrokenPipeError):
-        answer.send(result)
+        answer.send((time.monotonic(), result))
     if not isinstance(result, Failure):
         threading.Event().wait()  # until all are done: a rank that left early would look dead to a slower one
 

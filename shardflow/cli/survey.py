@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import pyarrow as pa
 
 import shardflow as sf
-from shardflow.block import Block, Columns
 from shardflow.cli.datasets import Format
 from shardflow.cli.fields import sample_value
 from shardflow.cli.histogram import Histogram
@@ -37,12 +35,12 @@ class Shard:
 
 @dataclass(frozen=True)
 class Survey:
-    """With `quick`, it reads only what the counts and the histogram need, and may miss damage elsewhere."""
+    """With `quick`, a Parquet file's pages are not read. Samples of tars are also added to `histogram`."""
 
     format: Format
     storage_options: Mapping[str, Any] | None
-    histogram: Histogram | None
     quick: bool
+    histogram: Histogram | None
 
     def run(self, paths: Sequence[str], progress: Callable[[int, int], None]) -> list[Shard]:
         urls = self.format.files(paths, self.storage_options).urls()
@@ -58,35 +56,23 @@ class Survey:
         shard = Shard(url, files.storage.stat(url).size)
         try:
             source = files.open(Meter())
-            spans = [range(*unit) for unit in pairwise(source.bounds.tolist())]
-            wanted = [self.histogram.name] if self.histogram else []
-            if self.quick and source.counted and not wanted:
+            if self.quick and source.counted:
                 shard.records = int(source.bounds[-1])
                 return shard
-            blocks: Any = source.read(spans, ReadOptions(Meter(), _AHEAD_BYTES, wanted if self.quick else None))
-            with closing(blocks):
-                for block in blocks:
-                    self._note(shard, block)
+            units = (range(*unit) for unit in pairwise(source.bounds.tolist()))
+            for block in source.read(units, ReadOptions(ahead_bytes=_AHEAD_BYTES)):
+                shard.records += len(block)
+                if self.format is Format.WEBDATASET:
+                    self._note(shard, block.records())
         except sf.CorruptDataError as error:
             shard.damage = str(error)
         return shard
 
-    def _note(self, shard: Shard, block: Block) -> None:
-        shard.records += len(block)
-        if isinstance(block, Columns):
-            if self.histogram:
-                self.histogram.add(_column(block.table, self.histogram.name))
-            return
-        samples = block.records()
+    def _note(self, shard: Shard, samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in samples:
             for name, value in sample.items():
                 if isinstance(value, bytes):
                     shard.field_samples[name] += 1
                     shard.field_bytes[name] += len(value)
         if self.histogram:
-            self.histogram.add(pa.chunked_array([[sample_value(sample, self.histogram.name) for sample in samples]]))
-
-
-def _column(table: pa.Table, name: str) -> pa.ChunkedArray:
-    """A file that lacks the column has nulls in it, as it does for a reader."""
-    return table[name] if name in table.column_names else pa.chunked_array([pa.nulls(len(table))])
+            self.histogram.add(pa.array([sample_value(sample, self.histogram.name) for sample in samples]))
