@@ -85,8 +85,10 @@ def _centre(height: int, width: int, shrink: int = 1) -> tuple[slice, slice]:
 def _resized_centre(pixels: Pixels, size: int) -> Pixels:
     """The central square, resized as Pillow's antialiased bilinear filter does, five times as fast."""
     # torch's vectorised kernel wants dense channels-last uint8, and NumPy makes that copy faster than torch.
-    square = torch.from_numpy(np.ascontiguousarray(pixels[_centre(*pixels.shape[:2])]))
+    square = np.ascontiguousarray(pixels[_centre(*pixels.shape[:2])])
+    if len(square) == size:  # torch would copy it, and start a team of threads to do so
+        return square
     resized = torch.nn.functional.interpolate(
-        square[None].permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True
+        torch.from_numpy(square)[None].permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True
     )
     return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy())
