@@ -116,7 +116,8 @@ def spread(files: Indices, seed: int) -> Indices:
     order = order[np.argsort(files[order], kind="stable")]
     _, firsts, sizes = np.unique(files, return_index=True, return_counts=True)
     turn = np.arange(len(files)) - np.repeat(firsts, sizes)
-    times = (turn + seeds.uniform(seeds.derive(seed), np.arange(len(files)))) / np.repeat(sizes, sizes)
+    phases = seeds.uniform(seeds.derive(seed), np.arange(len(sizes)))
+    times = (turn + np.repeat(phases, sizes)) / np.repeat(sizes, sizes)
     return order[np.argsort(times, kind="stable")]
 
 
@@ -205,14 +206,18 @@ class Scan(Stream):
         if not selection.shuffle:
             return Spans.of(selection.plain, bounds)
         spans = Spans.of(selection.positions, bounds)
-        files = self.source.files[np.searchsorted(bounds, spans.starts, "right") - 1]
-        return spans.at(spread(files, selection.order_seed(run))).between(selection.places.start, selection.places.stop)
+        order = spread(self._files_of(spans), selection.order_seed(run))
+        return spans.at(order).between(selection.places.start, selection.places.stop)
+
+    def _files_of(self, spans: Spans) -> Indices:
+        return self.source.files[np.searchsorted(self.source.bounds, spans.starts, "right") - 1]
 
     def _windows(self, spans: Spans) -> list[Spans]:
         """Whole units: enough to mix several files, and not so many that the first batch waits long for them."""
         assert self.selection.shuffle
         asked, record_bytes = self.selection.shuffle.buffer_size, self.source.record_bytes
         offsets, total = offsets_of(spans.counts), len(spans.counts)
+        files = len(np.unique(self._files_of(spans)))
 
         def units_holding(records: int) -> int:
             return max(1, int(np.searchsorted(offsets, offsets[first] + records)) - first)
@@ -225,6 +230,8 @@ class Scan(Stream):
             else:
                 few = max(_MAX_UNITS, units_holding(_MIN_WINDOW_RECORDS))
                 units = max(min(few, units_holding(WINDOW_BYTES // record_bytes)), min(most, _MIN_UNITS))
+                if (whole_turns := -(-units // files) * files) <= min(most, 2 * units):  # every file equally often
+                    units = whole_turns
             if total - first - units < units // 2:  # too few would be left to mix well
                 units = total - first
             windows.append(spans.at(np.s_[first : first + units]))
