@@ -104,7 +104,7 @@ class CSVParser(_TextReader):
                 file.reconfigure(newline="")  # or line breaks inside quotes would be rewritten
         rows = self.reader(self.lines(file, ""), **self._format)
         try:
-            yield from map(tuple, rows) if self._as_tuple else rows
+            yield from map(tuple, rows) if self._as_tuple and self.reader is csv.reader else rows
         except csv.Error as error:
             add_context(error, f"at line {getattr(rows, 'reader', rows).line_num + self._skip_lines}")
             raise
@@ -114,9 +114,6 @@ class CSVDictParser(CSVParser):
     """Each row as a dict, keyed by its file's first row or by `fieldnames`."""
 
     reader = csv.DictReader
-
-    def __init__(self, source_datapipe: Iterable[Any], **options: Any) -> None:
-        super().__init__(source_datapipe, **options | {"as_tuple": False})
 
 
 class JsonParser(_TextReader):

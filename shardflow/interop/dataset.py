@@ -25,8 +25,8 @@ _MAX_WORKERS = 1024
 class PipeDataset(IterableDataset[Any]):
     """Each record once an epoch across the ranks of `group` and their workers, in a new order each epoch.
 
-    Each `iter()` starts the next epoch. A resume is exact and reads nothing again. In workers there is a state for
-    each, so it needs the same numbers of ranks and workers, and nothing keeps the ranks' steps equal.
+    Each `iter()` starts the next epoch. A resume is exact and reads nothing again. Each rank saves its own state,
+    for the same numbers of ranks and workers. Only a batched chain read with no workers keeps the ranks' steps equal.
     """
 
     def __init__(self, datapipe: IterDataPipe, *, seed: int = 0, group: Any = None) -> None:
@@ -50,10 +50,10 @@ class PipeDataset(IterableDataset[Any]):
         return items
 
     def state_dict(self) -> dict[str, Any]:
-        return self._passes.state()
+        return self._passes.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._passes.load(state_dict)
+        self._passes.load_state_dict(state_dict)
 
     @property
     def _place(self) -> tuple[int, int]:
@@ -64,22 +64,30 @@ class PipeDataset(IterableDataset[Any]):
     def _passes(self) -> Passes:
         if not self._running or self._running[0] != os.getpid():
             self._inherited.append(self._running)  # a forked worker must not finalise its parent's loader
-            worker = get_worker_info()
-            if worker:
-                self._running = os.getpid(), self._share(worker.num_workers, worker.id)
-            else:
-                self._running = os.getpid(), Passes(self._pipe, seed=self._seed, group=self._group)
+            self._running = os.getpid(), self._open()
         return self._running[1]
 
-    def _share(self, workers: int, worker: int) -> Passes:
-        pipe, (rank, ranks) = self._pipe, self._place
-        refuse_sort_in_worker(Foreign(pipe).sorts())
+    def _open(self) -> Passes:
+        pipe, parts, info, (rank, ranks) = self._pipe, Foreign(self._pipe), get_worker_info(), self._place
+        refuse_sort_in_worker(parts.sorts())
+        # Ranks talk only where they must: a loader that batches records itself may stop early on some of them.
+        if not info and (ranks == 1 or parts.sorts() or parts.yields_batches()):
+            return Passes(pipe, seed=self._seed, group=self._group)
         if ranks > 1:
             Plan(pipe, Setting()).require_sharded_files()
-        if not Foreign(pipe).is_sharded_by(MULTIPROCESSING):
+        if info and not parts.is_sharded_by(MULTIPROCESSING):
             pipe = pipe.sharding_filter(MULTIPROCESSING)
-        self._sharded.enter_context(Foreign(pipe).hosted(Host((ranks, rank), (workers, worker))))
-        return Passes(pipe, (rank, worker), seed=self._seed, reading_service=InProcessReadingService())
+        worker = (info.num_workers, info.id) if info else (1, 0)
+
+        def share(copy: IterDataPipe) -> IterDataPipe:
+            self._sharded.enter_context(Foreign(copy).hosted(Host((ranks, rank), worker)))
+            return copy
+
+        # As an adapter, `share` gets a copy of the pipe. A worker has one already.
+        chain, adapter = (share(pipe), None) if info else (pipe, share)
+        passes = Passes(chain, adapter, InProcessReadingService(), seed=self._seed)
+        passes.salt = rank, worker[1]
+        return passes
 
     def __getstate__(self) -> tuple[Any, ...]:
         return cloudpickle.dumps(self._pipe), self._seed, self._next_epochs, self._place

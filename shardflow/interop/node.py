@@ -25,7 +25,7 @@ class PipeNode(BaseNode[Any]):
     def reset(self, initial_state: dict[str, Any] | None = None) -> None:
         super().reset(initial_state)
         if initial_state is not None:
-            self._passes.load(initial_state)
+            self._passes.load_state_dict(initial_state)
         self._items = self._passes.start(self._next_epoch)
         self._next_epoch = self._passes.epoch + (initial_state is not None)
 
@@ -35,4 +35,4 @@ class PipeNode(BaseNode[Any]):
         return next(self._items)
 
     def get_state(self) -> dict[str, Any]:
-        return self._passes.state()
+        return self._passes.state_dict()
