@@ -29,7 +29,7 @@ class Exchange:
         self.peers = peers
         self._meter = meter
         self._windows: dict[int, _Window] = {}  # this rank's own, and those that it can read
-        self._readers: set[int] = set()
+        self.neighbours: set[int] = set()  # the ranks that can read its memory
         if share_memory and peers.size > 1:
             self._meet()
 
@@ -84,7 +84,7 @@ class Exchange:
         messages: list[Any] = [None] * len(outbox)
         end = 0
         for rank, parcels in enumerate(outbox):
-            if parcels and rank in self._readers:
+            if parcels and rank in self.neighbours:
                 start, end = end, self._windows[self.peers.rank].write(wire.encode(parcels), end)
                 messages[rank] = wire.pack(range(start, end))
             elif parcels:
@@ -103,7 +103,7 @@ class Exchange:
             if window := own if rank == self.peers.rank else address and _Window.open(*address):
                 self._windows[rank] = window
         opened = self.peers.exchange([bytes([rank in self._windows]) for rank in range(self.peers.size)])
-        self._readers = {rank for rank, answer in enumerate(opened) if answer[0]}
+        self.neighbours = {rank for rank, answer in enumerate(opened) if answer[0]}
 
 
 class _Window:

@@ -53,7 +53,7 @@ def _take_texts(column: pa.Array, indices: pa.Array) -> pa.Array:
     if not is_even or 16 * len(indices) < len(column) or (offsets[1:] - offsets[:-1] != width).any():
         return pc.take(column, indices, boundscheck=False)
     fixed = pa.Array.from_buffers(pa.binary(width), len(column), [None, column.buffers()[2].slice(first)])
-    ends = np.arange(0, width * len(indices) + 1, width, offsets.dtype)
+    ends = np.arange(0, width * len(indices) + 1, width, dtype=offsets.dtype)
     data = pc.take(fixed, indices, boundscheck=False).buffers()[1]
     return pa.Array.from_buffers(column.type, len(indices), [None, pa.py_buffer(ends), data])
 

@@ -52,6 +52,10 @@ class SortOptions:
     def cache_folder(self) -> str | None:
         return None if isinstance(self.cache, bool | None) else os.fspath(self.cache)
 
+    def ahead_bytes(self, usual: int) -> int:
+        """How far the sort's input may be read ahead, so that this too fits in `memory_limit`."""
+        return usual if self.memory_limit is None else min(usual, max(1, self.memory_limit // 8))
+
     def identity(self) -> str:
         """What decides the order, the same in every process. Functions are not told apart."""
         if self.columns:

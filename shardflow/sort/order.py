@@ -72,13 +72,13 @@ class _Bits:
 
     def __init__(self, digits: Iterator[Digit]) -> None:
         self._digits = digits
-        self._rest = np.empty(0, np.uint64)
+        self._rest: np.ndarray = np.empty(0, np.uint64)
         self._width = 0
         self.spent = False
 
     def pack(self, rows: Rows, groups: Words | None, free: int) -> Words | None:
         """`groups` followed by the next bits, `free` bits in all; None if no bits are left."""
-        words = groups
+        words: np.ndarray | None = groups
         if groups is not None:
             free -= int(groups[-1]).bit_length()
         at_start = free

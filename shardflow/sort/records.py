@@ -44,12 +44,14 @@ def sort_records(
         cache = SortCache(options.cache_folder, f"{identity}\n{options.identity()}", shares, peers)
         if result := cache.open(memory):
             return result
-    for folder in filter(None, [options.scratch, cache and options.cache_folder]):
+    for folder in filter(None, [options.scratch, options.cache_folder]):
         os.makedirs(folder, exist_ok=True)  # a bad path should fail now, not after hours of reading
     scratch = os.fspath(options.scratch or tempfile.gettempdir())
     new_shelf = partial(Shelf, Budget(memory.resting_bytes), scratch, meter)
     intake = _Intake()
     intake.read(blocks, options, memory, new_shelf(), peers)
+    if intake.census.weight > memory.resting_bytes:
+        pa.default_memory_pool().release_unused()  # the reader's buffers, in sizes that the sort would not use again
     with meter.timed("global_sort"):
         result = _sort(intake, options, memory, new_shelf, peers, shares, meter)
         if cache:

@@ -110,8 +110,8 @@ class _Share(Source):
             raise ValueError("the result of this global_sort has been closed")
         columns = None if names is None else [self._form.schema.names.index(name) for name in names]
         by_piece = defaultdict(list)
-        for piece, span in parts:
-            by_piece[piece].append(span)
+        for number, span in parts:
+            by_piece[number].append(span)
         slices = {}
         for number, spans in by_piece.items():
             piece = self._pieces[number]
@@ -120,7 +120,7 @@ class _Share(Source):
             else:
                 batch = piece.read(partial(_select, columns, self._starts[number], spans))
             slices[number] = map(batch.slice, accumulate(map(len, spans), initial=0), map(len, spans))
-        batch = _joined([next(slices[piece]) for piece, _ in parts])
+        batch = _joined([next(slices[number]) for number, _ in parts])
         return self._form.block(batch.columns, _positions([span for _, span in parts]), names)
 
 

@@ -115,7 +115,7 @@ class SampleSorter:
 
     def _chunks(self, held: list[Held]) -> Iterator[list[Held]]:
         # In random order, or ranks with input that is sorted already would all send to the same rank at once.
-        np.random.default_rng(self.exchange.peers.rank).shuffle(held)  # type: ignore[arg-type]
+        np.random.default_rng(self.exchange.peers.rank).shuffle(held)
         while held:
             chunk = [held.pop()]
             room = self.chunk_bytes - weight_of(chunk)

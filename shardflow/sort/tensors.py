@@ -40,7 +40,7 @@ def sample_sort(tensor: torch.Tensor, group: Any = None) -> torch.Tensor:
     exchange = TensorExchange(group, tensor.device if isinstance(tensor, torch.Tensor) else torch.device("cpu"))
     lengths, dtype = _agree(tensor, exchange)
     values = _sortable_copy(tensor.detach().to(dtype))
-    if exchange.size > 1 and sum(lengths):
+    if exchange.size > 1 and any(lengths):
         samples = _sorted(_gather_samples(values, lengths, exchange))
         if not isinstance(values, np.ndarray):
             values = _sorted(values)
