@@ -58,7 +58,7 @@ def to_array(values: list[Any]) -> pa.Array:
     types = set(map(type, values)) - {type(None)}
     if len(types) <= 1 and types <= _PLAIN:
         return _plain_array(values)
-    groups: defaultdict[list[int]] = defaultdict(list)
+    groups: defaultdict[object, list[int]] = defaultdict(list)
     values = [_from_tensor(value) if isinstance(value, torch.Tensor) else value for value in values]
     for position, value in enumerate(values):
         groups[_kind(value)].append(position)

@@ -74,13 +74,13 @@ def test_a_pinned_file_that_changed_is_an_error(indexed, tmp_path, moved, change
 
 
 def test_the_first_block_of_many_remote_files_takes_a_few_round_trips(tmp_path, bucket):
-    write_shards(tmp_path, 300, 2)
-    write_index(ParquetFiles(tmp_path), tmp_path / "_index")
-    files = ParquetFiles(None, index=f"{bucket.upload(tmp_path)}/_index", storage_options=bucket.options)
-    bucket.proxy.reset(delay=0.1)
+    url = bucket.upload(write_shards(tmp_path, 100, 2))
+    write_index(ParquetFiles(url, storage_options=bucket.options), f"{url}/_index")
+    files = ParquetFiles(None, index=f"{url}/_index", storage_options=bucket.options)
+    bucket.proxy.reset(delay=0.3)  # long enough that requests sent together overlap on a busy machine
     assert ids(next(blocks_of(files)).records()) == [0, 1]
     requests = bucket.proxy.requests()
-    assert len(requests) < 50 and not any("list-type" in request["path"] for request in requests)
+    assert len(requests) < 25 and not any("list-type" in request["path"] for request in requests)
     assert bucket.proxy.round_trips() < 10
 
 

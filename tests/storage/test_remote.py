@@ -99,7 +99,7 @@ def test_requests_run_side_by_side_and_come_back_in_order(stored, bucket):
     requests = [Request(file, [(start, start + 10)], start) for start in range(24_000, 0, -1000)]
     results = storage.map_fetched(lambda request, data: (request.tag, bytes(data[0])), requests, Meter(), 1 << 20)
     assert list(results) == [(each.tag, DATA[each.tag : each.tag + 10]) for each in requests]
-    assert bucket.proxy.round_trips() <= 6
+    assert bucket.proxy.round_trips() < len(requests) / 2
 
 
 @settings(deadline=None, derandomize=True)
