@@ -23,8 +23,9 @@ class MemoryPlan:
 
     @property
     def max_chunk_bytes(self) -> int:
-        """The most that one task takes on."""
-        return max(_MIN_CHUNK_BYTES, min(_MAX_CHUNK_BYTES, self.limit // 12))
+        """The most that one task takes on: a twelfth of a small limit, and less of a large one, for more threads."""
+        wanted = min(self.limit // 12, max(4 * _CACHED_BYTES, self.limit // 96))
+        return max(_MIN_CHUNK_BYTES, min(_MAX_CHUNK_BYTES, wanted))
 
     @property
     def tasks(self) -> int:

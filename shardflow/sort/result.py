@@ -64,7 +64,10 @@ class _Share(Source):
         if options.columns is not None and self.schema is not None:
             names = [name for name in self.schema.names if name in options.columns] or self.schema.names[:1]
         block_bytes = min(_BLOCK_BYTES, self._memory.max_chunk_bytes)
-        gather, tasks = partial(self._gather, names), self._tasks(self._parts(spans), block_bytes)
+        gather, tasks = (
+            options.meter.timed("global_sort")(partial(self._gather, names)),
+            self._tasks(self._parts(spans), block_bytes),
+        )
         if len(self._pieces) <= 1 or all(isinstance(piece, InMemory) for piece in self._pieces):
             yield from map(gather, tasks)  # not worth another thread
         else:

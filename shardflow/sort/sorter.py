@@ -1,4 +1,4 @@
-"""The sample sort: split rows into buckets that fit in memory, send each to one rank, sort it and deal it out."""
+"""The sample sort: split rows into buckets that fit in memory, send each to one rank, and sort it there."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -124,12 +124,14 @@ class SampleSorter:
             yield chunk
 
     def _split_chunk(self, splitters: pa.RecordBatch, per_rank: int, chunk: list[Held]) -> list[Parcel]:
-        parts = max(1, round(weight_of(chunk) / self.chunk_bytes))  # more than one for a large block of the input
+        # More than one for a large block of the input.
+        parts = max(1, min(rows_of(chunk), round(weight_of(chunk) / self.chunk_bytes)))
         whole = _joined(chunk)
         chunk.clear()
         parcels = []
         for start, stop in pairwise(len(whole) * part // parts for part in range(parts + 1)):
-            batch = whole.slice(start, stop - start)
+            # Copying in order and gathering from the processor's cache is quicker than gathering from memory.
+            batch = whole if parts == 1 else pa.concat_batches([whole.slice(start, stop - start)])
             keys = pa.concat_batches([self.row_type.key_batch(batch), splitters])
             order, all_cuts = split_order(self.row_type.key_columns(keys), len(splitters))
             del keys
@@ -161,13 +163,18 @@ class SampleSorter:
 
     def _small_buckets(self, buckets: deque[list[Held]]) -> Iterator[list[Held]]:
         """The buckets in order, with each that is too large for one task split again, on this rank alone."""
+        shelf = self.new_shelf()  # one for all, or thousands of files could be open
+        alone = replace(self, exchange=Exchange(Peers.alone(), Meter(), share_memory=False), new_shelf=lambda: shelf)
         while buckets:
             bucket = buckets.popleft()
             rows, weight = rows_of(bucket), weight_of(bucket)
             if rows > 1 and weight > 1.5 * self.memory.max_chunk_bytes:
                 self.exchange.peers.check()
-                alone = replace(self, exchange=Exchange(Peers.alone(), Meter(), share_memory=False))
-                buckets.extendleft(reversed(alone._distribute(bucket, rows, weight)))
+                smaller = alone._distribute(bucket, rows, weight)
+                if max(map(rows_of, smaller)) < rows:
+                    buckets.extendleft(reversed(smaller))
+                else:  # only keys whose `<` contradicts itself cannot be split
+                    yield max(smaller, key=rows_of)
             elif rows:
                 yield bucket
 

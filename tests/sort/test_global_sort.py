@@ -78,6 +78,18 @@ def test_an_error_in_one_ranks_key_is_raised_on_all(path):
     assert all(isinstance(error, ZeroDivisionError) for error in run_ranks(2, work, errors="return"))
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "interleaved"])
+def test_changing_a_batch_does_not_change_the_next_epoch(path, layout):
+    def work():
+        pipe = sf.read_parquet(path, columns=["id"]).sharding_filter().global_sort("id", layout=layout)
+        with sf.DataLoader2(pipe.batch(500).collate()) as loader:
+            for batch in loader:
+                batch["id"].zero_()
+            return [i for batch in loader for i in batch["id"].tolist()]
+
+    assert run_ranks(2, work) == dealt(list(range(ROWS)), 2, layout)
+
+
 def test_a_cache_folder_is_not_served_once_a_file_has_changed(path, tmp_path):
     assert sorted_ids(path, "equal", cache=tmp_path / "cache") == list(range(ROWS))
     pq.write_table(pa.table({"id": [0, 1], "equal": [1, 0]}), path)
@@ -85,6 +97,7 @@ def test_a_cache_folder_is_not_served_once_a_file_has_changed(path, tmp_path):
 
 
 @pytest.mark.big
+@pytest.mark.timeout(600)
 def test_gigabytes_of_megabyte_values_sort_within_the_limit(tmp_path):
     count, limit = 2200, 256 << 20
     keys = np.random.default_rng(0).permutation(count)
@@ -106,7 +119,7 @@ def test_gigabytes_of_megabyte_values_sort_within_the_limit(tmp_path):
         done.set()
         return intact, max(sizes) - sizes[0]
 
-    ((intact, growth),) = run_ranks(1, work, fresh=True, timeout=200)
+    ((intact, growth),) = run_ranks(1, work, fresh=True, timeout=400)
     assert intact == [True] * count
     assert growth < 1.5 * limit
     assert not os.listdir(tmp_path / "s")

@@ -238,6 +238,13 @@ def test_spilled_files_have_no_name_and_go_at_close(tmp_path):
         list(source.read([range(1)], ReadOptions()))
 
 
+def test_hundreds_of_times_the_limit_keeps_few_files_open(tmp_path):
+    keys = np.random.default_rng(0).permutation(100_000)
+    result = sort_blocks(blocks_of(pa.table({"key": keys}), rows=5000), key="key", memory_limit=1, scratch=tmp_path)
+    assert len(open_files(tmp_path)) <= 3
+    assert concat(blocks_in(result)).table["key"].to_pylist() == list(range(100_000))
+
+
 def test_a_sort_that_fits_never_spills():
     meter = Meter()
     sort_blocks(blocks_of(table_of(9000)), key="key", meter=meter)
