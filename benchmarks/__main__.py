@@ -1,6 +1,7 @@
 """Time shardflow beside other loaders, check that they all deliver the same, and print the ratios."""
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = parse_arguments()
     enter_namespace()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that contenders and their files are cleared away
     settings = Settings(arguments.data.resolve(), arguments.seed, arguments.scale, arguments.runs, arguments.thorough)
     words = [word.lower() for word in arguments.only or [""]]
     measured = []

@@ -68,9 +68,10 @@ def _figures(row: Row, result: Result) -> list[str]:
     times = [run.seconds * SHARDS / result.shards for run in result.runs]
     notes = [
         result.entry.note,
-        "one run" if len(times) == 1 else "",
+        "one cold run" if not row.timed else "one run" if len(times) == 1 else "",
         f"on {result.shards}/{SHARDS} of the data, time scaled up" if result.shards < SHARDS else "",
         f"{result.median('bytes_fetched') / 1e6:,.1f} MB fetched" if row.remote else "",
+        f"{result.median('round_trips'):g} round trips in sequence" if row.remote else "",
     ]
     return [
         f"{result.seconds:.3g} s",

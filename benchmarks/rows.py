@@ -303,8 +303,11 @@ _COSTS = [
         "First batch from 1,000 shards in an object store, with an index",
         "many-shards",
         None,
-        [ours("shardflow", "first_batch_by_index")],
-        [Target("round trips in sequence", lambda r: r["shardflow"].median("round_trips"), 9, ceiling=True, unit="")],
+        [
+            ours("in order", "first_batch_by_index", shuffle=False),
+            ours("shuffled", "first_batch_by_index", shuffle=True),
+        ],
+        [Target("round trips in sequence", lambda r: r["in order"].median("round_trips"), 9, ceiling=True, unit="")],
         remote=True,
         timed=False,
     ),

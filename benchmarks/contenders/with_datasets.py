@@ -17,7 +17,7 @@ datasets.disable_progress_bars()
 def _sorted(job: Job, key: str, rows: int, columns: list[str] | None = None) -> Iterator[Any]:
     with tempfile.TemporaryDirectory() as cache:
         dataset = datasets.Dataset.from_parquet(job.files, cache_dir=cache, columns=columns)
-        yield from dataset.sort(key, keep_in_memory=True).with_format("arrow").iter(rows)
+        yield from dataset.sort(key).with_format("arrow").iter(rows)
 
 
 def sort_records(job: Job) -> Iterator[Any]:

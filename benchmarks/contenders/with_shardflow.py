@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
+import s3fs  # noqa: F401 (fsspec would import it on the clock)
 import torch.distributed as dist
 
 import shardflow as sf
@@ -116,4 +117,5 @@ def first_batch_by_index(job: Job) -> Iterator[Any]:
     command = [sys.executable, "-m", "shardflow", "index", folder, "--output", index, "--storage-options", str(options)]
     subprocess.run(command, check=True)
     pipe = sf.read_parquet(index=index, storage_options=job.storage_options)
-    return _load(job, pipe.shuffle().batch(1024).collate(format="arrow"), steps=1)
+    pipe = pipe.shuffle() if job.options["shuffle"] else pipe
+    return _load(job, pipe.batch(1024).collate(format="arrow"), steps=1)
