@@ -1,54 +1,54 @@
 """An iterable with global generators of its own. Instances can deal a stream only if it is the same in all of them."""
 
-import random
 from collections.abc import Iterable, Iterator
+from itertools import chain, count
 from typing import Any
 
-import numpy as np
-import torch
-
-from shardflow.seeds import derive
+from shardflow.seeds import GlobalState, seed_globals
 
 _END = object()
+_TRIAL = 64
+
+
+class _State(GlobalState):
+    def equals(self, other: "_State") -> bool:
+        return self._python == other._python and self._numpy == other._numpy and self._torch.equal(other._torch)
 
 
 class DrawingApart:
     """While `items` works out an item, `random`, NumPy and torch draw from `seed`, whatever was drawn in between.
 
-    That takes some microseconds an item. With `patience`, it stops if nothing was drawn for that many first items.
+    Swapping generators costs more than a cheap item does, so it stops if the first `_TRIAL` items drew nothing. With
+    `wary`, it stops only if their consumer drew nothing either, and then both go on from `seed`.
     """
 
-    def __init__(self, items: Iterable[Any], seed: int, patience: int | None = None) -> None:
-        self.items, self._patience = items, patience
-        self._python = random.Random(seed).getstate()
-        self._numpy: np.random.BitGenerator = np.random.MT19937(derive(seed, "numpy"))
-        self._torch = torch.Generator().manual_seed(derive(seed, "torch")).get_state()
+    def __init__(self, items: Iterable[Any], seed: int, *, wary: bool) -> None:
+        self.items, self._seed, self._wary = items, seed, wary
 
     def __len__(self) -> int:
         return len(self.items)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        untouched, count = self._snapshot(), 0
-        items = (item for source in [self.items] for item in source)  # even `iter()` may draw
-        while count != self._patience or self._snapshot() != untouched:
-            self._swap()
+        items = chain.from_iterable([self.items])  # even `iter()` may draw
+        return chain(self._swapping(items), items)
+
+    def _swapping(self, items: Iterator[Any]) -> Iterator[Any]:
+        consumers = consumers_first = _State()
+        seed_globals(self._seed)
+        own_first = _State()
+        for number in count(1):
             try:
                 item = next(items, _END)
             finally:
-                self._swap()
+                own = _State()
+                consumers.restore()
             if item is _END:
                 return
-            count += 1
             yield item
-        yield from items
-
-    def _snapshot(self) -> tuple[Any, ...]:
-        numpy = self._numpy.state["state"]
-        return self._python, numpy["pos"], numpy["key"].tobytes(), self._torch.numpy().tobytes()
-
-    def _swap(self) -> None:
-        outer = random.getstate(), np.random.get_bit_generator(), torch.default_generator.get_state()
-        random.setstate(self._python)
-        np.random.set_bit_generator(self._numpy)
-        torch.default_generator.set_state(self._torch)
-        self._python, self._numpy, self._torch = outer
+            consumers = _State()
+            is_over = number == _TRIAL and own.equals(own_first)
+            if is_over and not self._wary:
+                return
+            own.restore()
+            if is_over and consumers.equals(consumers_first):
+                return

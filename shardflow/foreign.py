@@ -23,7 +23,6 @@ _SEARCH_DEPTH = 4
 _SEARCH_WIDTH = 100_000
 _LEAVES = (str, bytes, int, float, type, FunctionType, ModuleType, type(None))
 _FORK_BUFFER = 1 << 16
-_PATIENCE = 32
 _FAMILIAR = frozenset(
     getattr(torch_pipes, name)
     for name in ("Batcher", "Concater", "FileLister", "FileOpener", "ShardingFilter", "Shuffler", "UnBatcher", "Zipper")
@@ -100,7 +99,7 @@ def _heeded(pipe: Any) -> int | None:
 def _batches(pipe: Any) -> bool | None:
     if isinstance(pipe, Guest):
         return pipe.batches
-    return {torch_pipes.Batcher: True, torch_pipes.UnBatcher: False}.get(type(pipe))
+    return True if isinstance(pipe, torch_pipes.Batcher) else False if isinstance(pipe, torch_pipes.UnBatcher) else None
 
 
 def _is_familiar(pipe: Any) -> bool:
@@ -248,7 +247,7 @@ class Foreign:
                 deals = isinstance(pipe, torch_pipes.ShardingFilter) and pipe.num_of_instances > 1
                 if deals and not isinstance(pipe.source_datapipe, DrawingApart):
                     stack.callback(setattr, pipe, "source_datapipe", pipe.source_datapipe)
-                    pipe.source_datapipe = DrawingApart(pipe.source_datapipe, seed, _PATIENCE)
+                    pipe.source_datapipe = DrawingApart(pipe.source_datapipe, seed, wary=False)
             yield
 
     @contextmanager

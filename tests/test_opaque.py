@@ -236,6 +236,18 @@ def test_an_error_inside_it_reaches_every_rank(workers):
     assert run_ranks(2, on_rank) == [True, True]
 
 
+def test_a_pipe_that_starts_to_draw_late_is_still_dealt_right():
+    class Late(IterDataPipe):
+        def __iter__(self):
+            yield from range(300)
+            yield from random.sample(range(300, 400), 100)
+
+    assert sorted(load(sf.IterableWrapper(Late()).sharding_filter().map(int), num_workers=2)) == list(range(400))
+    found = load(sf.IterableWrapper(Late()).sharding_filter().map(noisy), num_workers=2)
+    assert sorted(number for number, _ in found) == list(range(400))
+    assert len({draw for _, draw in found}) == 400
+
+
 def test_the_users_pipes_are_left_unsharded():
     def on_rank():
         pipe = Numbers(10).sharding_filter()

@@ -19,7 +19,7 @@ class LazyStream(StreamWrapper):
         self.nbytes = nbytes  # what it holds in memory, by which blocks and read-ahead are sized
 
     @cached_property
-    def file_obj(self) -> Any:  # type: ignore[override]
+    def file_obj(self) -> Any:
         if self.closed:
             raise ValueError(f"{self!r} is closed")
         file = self._opener()

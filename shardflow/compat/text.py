@@ -110,10 +110,21 @@ class CSVParser(_TextReader):
             raise
 
 
+class _DictReader(csv.DictReader):
+    def __next__(self) -> Any:
+        row = super().__next__()
+        if None in row and self.reader.dialect.strict:
+            raise csv.Error(
+                f"a row has more fields than the header {self.fieldnames}; check delimiter= and skip_lines=,"
+                " or name the rest with restkey="
+            )
+        return row
+
+
 class CSVDictParser(CSVParser):
     """Each row as a dict, keyed by its file's first row or by `fieldnames`."""
 
-    reader = csv.DictReader
+    reader = _DictReader
 
 
 class JsonParser(_TextReader):

@@ -24,4 +24,4 @@ def _with_advice(pipe: IterDataPipe, name: str, look_up: Any = IterDataPipe.__ge
 
 
 # Not in torch's registry, where the missing names would be taken from users who write their own.
-IterDataPipe.__getattr__ = _with_advice  # type: ignore[method-assign, assignment]
+IterDataPipe.__getattr__ = _with_advice  # type: ignore[method-assign]

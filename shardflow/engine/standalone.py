@@ -41,7 +41,7 @@ def plan_for(chain: Chain, host: Host | None) -> Plan:
     in_torch_loader = worker or (ranks > 1 and any(each.applied == ((DEFAULT, ranks, rank),) for each in shardings))
     if not in_torch_loader:
         return plan
-    dataset = worker and getattr(worker.dataset, "_datapipe", worker.dataset)
+    dataset: Any = getattr(worker.dataset, "_datapipe", worker.dataset) if worker else None
     if worker and worker.num_workers > 1 and (source := _unsharded_source(dataset)) is not None:
         raise ValueError(
             f"{source!r} has no sharding_filter(), so each of the DataLoader's workers would yield every record;"

@@ -3,10 +3,12 @@
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from itertools import chain, islice
 from time import perf_counter
 from typing import Any
+
+from torch.utils.data import DataChunk
 
 from shardflow import seeds
 from shardflow.block import Objects, estimate_bytes
@@ -140,13 +142,13 @@ def run_opaque(
     with foreign.hosted(host), foreign.seeded(shared_seed, source_seed):
         items: Iterable[Any] = _items(foreign, hand)
         if is_dealt and not foreign.is_familiar():
-            items = DrawingApart(items, source_seed)
+            items = DrawingApart(items, source_seed, wary=True)
         try:
             for results in _results(_chunks(items) if can_run_ahead else ([item] for item in items), stages, costs):
                 is_full = len(records) + len(results) >= size or perf_counter() - costs.start > _BLOCK_SECONDS
                 if not (is_full or can_run_ahead):
                     try:  # the pipe may change what it yielded once it is asked for more
-                        results = [*map(plain_copy, results)]
+                        results = [*map(_value_copy, results)]
                     except (NotPlain, RecursionError):
                         results, is_full = _pickled_copy(results) if in_worker else (results, True)
                 records += results
@@ -159,6 +161,22 @@ def run_opaque(
                 yield (records, _spent(costs)), False
             raise
     yield (records, _spent(costs)), True
+
+
+def _value_copy(record: Any) -> Any:
+    """As `plain_copy`, and also of a batch, named tuple or dataclass of plain data."""
+    try:
+        return plain_copy(record)
+    except NotPlain:
+        if type(record) is DataChunk:
+            return DataChunk(plain_copy(record[:]))
+        if isinstance(record, tuple) and hasattr(record, "_make"):
+            return record._make(plain_copy(tuple(record)))
+        if not (is_dataclass(type(record)) and hasattr(record, "__dict__")) or hasattr(record, "__slots__"):
+            raise
+        twin = object.__new__(type(record))
+        vars(twin).update(plain_copy(vars(record)))
+        return twin
 
 
 def _pickled_copy(records: list[Any]) -> tuple[list[Any], bool]:

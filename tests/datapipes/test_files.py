@@ -65,6 +65,8 @@ def test_undecodable_bytes_and_broken_files_are_errors_that_name_the_file(opened
             list(pipe)
     with pytest.raises(csv.Error, match=r"line 3.*open\.csv"):
         list(opened(written(tmp_path / "open.csv", b'a,b\n1,"2\n3,4\n')).parse_csv())
+    with pytest.raises(csv.Error, match=r"delimiter=.*line 2.*wide\.csv"):
+        list(opened(written(tmp_path / "wide.csv", b"a;b\n1;2,5\n")).parse_csv_as_dict())
     with pytest.raises(json.JSONDecodeError, match=r"cut\.json"):
         list(opened(written(tmp_path / "cut.json", b'{"a"')).parse_json_files())
 
