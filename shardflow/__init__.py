@@ -19,6 +19,7 @@ from shardflow.pipe import Pipe, offer, register
 from shardflow.readers import IterableWrapper, mix, read_parquet, read_webdataset
 from shardflow.sharding import SHARDING_PRIORITIES
 from shardflow.sort import sample_sort
+from shardflow.storage import Cache, FileChangedError, StorageError
 
 register("global_sort")
 for _name, _make in {**compat.STAGES, "as_dataset": interop.PipeDataset, "as_node": interop.PipeNode}.items():
@@ -34,10 +35,12 @@ def __getattr__(name: str) -> ModuleType:
 
 __all__ = [
     "SHARDING_PRIORITIES",
+    "Cache",
     "CorruptDataError",
     "DataLoader2",
     "DistributedReadingService",
     "EpochStats",
+    "FileChangedError",
     "InProcessReadingService",
     "IterableWrapper",
     "MultiProcessingReadingService",
@@ -46,6 +49,7 @@ __all__ = [
     "ReadingServiceInterface",
     "SequentialReadingService",
     "StateError",
+    "StorageError",
     "UnevenError",
     "WorkerError",
     "all_reduce",

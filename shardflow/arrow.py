@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shardflow.collector import collector_paused
+
 # A binary, string or list array has 32-bit offsets.
 _MAX_ARRAY_BYTES = 2**31 - 1
 
@@ -50,6 +52,7 @@ def _take_column(column: pa.ChunkedArray, indices: NDArray[np.int64]) -> pa.Chun
     return pa.chunked_array([chunk for half in halves for chunk in half.chunks])
 
 
+@collector_paused()
 def to_records(table: pa.Table) -> list[dict[str, Any]]:
     """What `table.to_pylist()` gives, faster."""
     if not table.num_columns:

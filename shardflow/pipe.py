@@ -1,6 +1,6 @@
 """The pipe: a description of records, with a method for each stage. Nothing is read until it is iterated."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import wraps
 from html import escape
@@ -14,6 +14,8 @@ from torch.utils.data import DataChunk, IterDataPipe
 from torch.utils.data.datapipes import iter as torch_pipes
 
 from shardflow import retired, seeds, sinks
+from shardflow.block import Block
+from shardflow.distributed.peers import Peers
 from shardflow.engine import standalone, writing
 from shardflow.engine.prepare import SortResults
 from shardflow.foreign import Foreign, Guest, share_a_fork
@@ -23,6 +25,7 @@ from shardflow.plan.node import Op, Setting
 from shardflow.plan.plan import Plan
 from shardflow.plan.sources import ReadFiles, ReadOpaque
 from shardflow.sharding import DEFAULT, Sharding
+from shardflow.sinks.folder import DEFAULT_FILE_BYTES
 from shardflow.sort.options import Key, Layout, SortOptions
 from shardflow.stages.base import RecordStage
 from shardflow.stages.collate import Collate
@@ -95,10 +98,18 @@ class Pipe(_Iteration, Guest, IterDataPipe):
         return self.apply(MapBatches(fn, whole("batch_size", batch_size), format, input_col))
 
     def decode(
-        self, image: Literal["pil", "numpy", "torch"] = "pil", size: int | None = None, **options: Any
+        self,
+        image: Literal["pil", "numpy", "torch"] = "pil",
+        size: int | None = None,
+        *,
+        allow_pickle: bool = False,
+        on_error: Literal["raise", "skip"] = "raise",
     ) -> "Pipe":
-        """Decode WebDataset fields by their extension. `size` resizes an image's shorter side and crops its centre."""
-        return self.apply(Decode(image, size, **options))
+        """Decode WebDataset fields by their extension. `size` resizes an image's shorter side and crops its centre.
+
+        Pickles stay bytes unless `allow_pickle`. `on_error="skip"` drops and counts samples that do not decode.
+        """
+        return self.apply(Decode(image, size, allow_pickle=allow_pickle, on_error=on_error))
 
     def sharding_filter(
         self, sharding_group_filter: int | None = None, *, contiguous: bool = False
@@ -208,24 +219,43 @@ class Pipe(_Iteration, Guest, IterDataPipe):
         """Let an opaque part run ahead, so that the stages behind it can run in workers. Others read ahead anyway."""
         return Pipe(ops.Prefetch(), self)
 
-    def write_parquet(self, url: str | PathLike[str], *, num_workers: int = 0, **options: Any) -> list[str]:
-        """Write this rank's records; sorted file names follow rank order, then record order.
+    def write_parquet(
+        self,
+        url: str | PathLike[str],
+        *,
+        num_workers: int = 0,
+        max_file_bytes: int = DEFAULT_FILE_BYTES,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        schema: pa.Schema | None = None,
+    ) -> list[str]:
+        """Write this rank's records and return their files. Sorted file names follow rank order, then record order.
 
-        `options` are `max_file_bytes`, `overwrite` and `storage_options`. A folder that is not empty is refused.
+        A folder that is not empty is refused unless `overwrite`, and an unfinished write is never read as whole.
         """
-        return writing.write(
-            self,
-            whole("num_workers", num_workers, 0),
-            lambda blocks, peers, schema: sinks.write_parquet(blocks, url, peers, schema=schema, **options),
-        )
+        options: Any = {"max_file_bytes": max_file_bytes, "overwrite": overwrite, "storage_options": storage_options}
 
-    def write_webdataset(self, url: str | PathLike[str], *, num_workers: int = 0, **options: Any) -> list[str]:
+        def sink(blocks: Iterable[Block], peers: Peers, inputs: Any, known: pa.Schema | None) -> list[str]:
+            return sinks.write_parquet(blocks, url, peers, schema=schema or known, inputs=inputs, **options)
+
+        return writing.write(self, whole("num_workers", num_workers, 0), sink)
+
+    def write_webdataset(
+        self,
+        url: str | PathLike[str],
+        *,
+        num_workers: int = 0,
+        max_file_bytes: int = DEFAULT_FILE_BYTES,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> list[str]:
         """As `write_parquet`, for dict records with a `__key__`."""
-        return writing.write(
-            self,
-            whole("num_workers", num_workers, 0),
-            lambda blocks, peers, _: sinks.write_webdataset(blocks, url, peers, **options),
-        )
+        options: Any = {"max_file_bytes": max_file_bytes, "overwrite": overwrite, "storage_options": storage_options}
+
+        def sink(blocks: Iterable[Block], peers: Peers, inputs: Any, known: pa.Schema | None) -> list[str]:
+            return sinks.write_webdataset(blocks, url, peers, inputs=inputs, **options)
+
+        return writing.write(self, whole("num_workers", num_workers, 0), sink)
 
     def explain(self, world_size: int = 1, num_workers: int = 0) -> str:
         """The plan as text: where each stage runs, and how many times the data is read."""

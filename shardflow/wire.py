@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from shardflow.collector import collector_paused
+
 _ALIGNMENT = 64
 _PADDING = memoryview(bytes(_ALIGNMENT))
 
@@ -46,6 +48,7 @@ def encode(value: Any) -> list[memoryview]:
     return [part for part in parts if len(part)]
 
 
+@collector_paused()
 def decode(buffer: Any) -> Any:
     """The value in `buffer`. Its arrays point into the buffer, and are writable if the buffer is."""
     view = memoryview(buffer).cast("B")

@@ -1,6 +1,6 @@
 """Running a chain into a sink."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 
 import pyarrow as pa
@@ -12,11 +12,14 @@ from shardflow.engine.prepare import SortResults
 from shardflow.engine.standalone import connect
 from shardflow.plan.node import Setting
 from shardflow.plan.plan import Chain, Plan
+from shardflow.plan.sources import ReadFiles, ReadOpaque
+from shardflow.sources.base import Files
 from shardflow.streams.stream import Run
 from shardflow.workers.jobs import IN_PROCESS
 from shardflow.workers.pool import WorkerPool
 
-Sink = Callable[[Iterator[Block], Peers, pa.Schema | None], list[str]]
+Sink = Callable[[Iterator[Block], Peers, list[Files], pa.Schema | None], list[str]]
+"""It gets the records, the ranks, the files that are being read, and the records' schema if that is known."""
 
 
 def write(chain: Chain, workers: int, sink: Sink) -> list[str]:
@@ -29,7 +32,7 @@ def write(chain: Chain, workers: int, sink: Sink) -> list[str]:
         peers = stack.enter_context(closing(connect(plan)))
         stack.enter_context(peers.guard())
 
-        def blocks() -> Iterator[Block]:
+        def blocks() -> Generator[Block, None, None]:
             epoch = Epoch(plan, Run(executor=executor), SortResults(), "keep")
             with epoch.open(peers):
                 yield from (piece.block for piece in epoch.pieces())
@@ -37,4 +40,10 @@ def write(chain: Chain, workers: int, sink: Sink) -> list[str]:
         traits = plan.stream(plan.described(1), 1, 0).traits
         if traits.batched:
             raise ValueError("a writer takes records, not batches; remove batch() or add unbatch()")
-        return sink(stack.enter_context(closing(blocks())), peers, traits.schema)  # type: ignore[type-var]
+        return sink(stack.enter_context(closing(blocks())), peers, _files_read(plan), traits.schema)
+
+
+def _files_read(plan: Plan) -> list[Files]:
+    ops = [node.op for node in plan.nodes]
+    inside = [getattr(pipe, "op", None) for op in ops if isinstance(op, ReadOpaque) for pipe in op.foreign.pipes()]
+    return [op.files for op in (*ops, *inside) if isinstance(op, ReadFiles)]

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 import torch
 from torch.utils.data import default_collate
 
-from shardflow import arrow
+from shardflow import arrow, wire
 from shardflow.block import Batches, Block, Columns, Objects, offsets_of
+from shardflow.collector import collector_paused
 from shardflow.stages.base import RecordStage
 
 FORMATS = ("torch", "numpy", "arrow")
@@ -40,11 +41,15 @@ class Collate(RecordStage):
             raise ValueError("collate(): Arrow batches keep their lists; pad goes with format='torch' or 'numpy'")
 
     def apply(self, block: Block) -> Iterator[Block]:
+        yield self.apply_whole(block)
+
+    @collector_paused()
+    def apply_whole(self, block: Block) -> Block:
         if isinstance(block, Batches) and isinstance(block.members, Columns):
             batches = self._table(block.members.table, list(pairwise(block.offsets.tolist())))
         else:
             batches = list(map(self._python_batch, block.records()))
-        yield Objects(batches, block.positions)
+        return Objects(batches, block.positions)
 
     def _table(self, table: pa.Table, cuts: Cuts) -> list[Any]:
         names = table.column_names
@@ -189,9 +194,11 @@ class Collate(RecordStage):
                 return self._rows(name, np.concatenate(values), np.array(list(map(len, values))), whole)
             if len(shapes := {tuple(value.shape) for value in values}) > 1:
                 raise ValueError(f"collate(): column {name!r} has the shapes {sorted(shapes)}; give pad=, or resize")
-            if isinstance(first, np.ndarray):
-                return self._wrapped([np.stack(values)]), None
-            return [default_collate(values) if self.format == "torch" else np.stack(values)], None
+            try:  # torch.stack's threads would spin against those that read and decode
+                arrays = list(map(np.asarray, values))
+            except (TypeError, RuntimeError):  # bfloat16, a gradient or another device
+                return [default_collate(values)], None
+            return self._wrapped([_stacked(arrays)]), None
         return [values], None
 
     def _python_lists(self, name: str, values: list[Any]) -> Collated:
@@ -211,6 +218,12 @@ def _as_dicts(columns: dict[Any, Collated], count: int) -> list[dict[Any, Any]]:
             flat[f"{name}_mask"] = masks
     rows = zip(*flat.values(), strict=True) if flat else repeat((), count)
     return list(map(dict, map(zip, repeat(list(flat)), rows)))
+
+
+def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
+    dtype, shape = np.result_type(*{array.dtype for array in arrays}), (len(arrays), *arrays[0].shape)
+    memory = wire.allocate(len(arrays) * arrays[0].size * dtype.itemsize)
+    return np.stack(arrays, out=np.ndarray(shape, dtype, memory))
 
 
 def _setting(setting: Any, name: str) -> Any:

@@ -25,8 +25,8 @@ from shardflow.streams.stream import (
     window_pieces,
 )
 
-_MIN_UNITS, _MAX_UNITS = 8, 256
-_MIN_WINDOW_RECORDS = 10_000
+_MIN_UNITS, _FIRST_UNITS, _MAX_UNITS = 8, 64, 2048
+_MANY_FILES = 256
 _AHEAD_WINDOWS = 4
 _MAX_WINDOW_BYTES = 1 << 30
 
@@ -228,7 +228,8 @@ class Scan(Stream):
             if asked:
                 units = max(units_holding(asked), min(most, _MIN_UNITS // 2))
             else:
-                few = max(_MAX_UNITS, units_holding(_MIN_WINDOW_RECORDS))
+                # Each of many small files costs a request, which only the first window cannot make ahead of need.
+                few = _FIRST_UNITS if first == 0 and files > _MANY_FILES else _MAX_UNITS
                 units = max(min(few, units_holding(WINDOW_BYTES // record_bytes)), min(most, _MIN_UNITS))
                 if (whole_turns := -(-units // files) * files) <= min(most, 2 * units):  # every file equally often
                     units = whole_turns

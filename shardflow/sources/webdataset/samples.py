@@ -1,8 +1,6 @@
 """The block that holds WebDataset samples until Python needs them."""
 
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,20 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardflow.block import Batches, Block, Columns, Indices, joined_positions
+from shardflow.collector import collector_paused
 from shardflow.sources.webdataset import slots
 from shardflow.sources.webdataset.names import to_bytes, to_text
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Making thousands of dicts sets off garbage collections that find nothing, and walk all of torch to find it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Samples(Block):
@@ -50,7 +37,7 @@ class Samples(Block):
         """The fields that these samples, or others read with them, have."""
         return _distinct(self._file_table["field"])[0].tolist()
 
-    @_collector_paused()
+    @collector_paused()
     def records(self, decoders: Mapping[str, Callable[[bytes], Any]] | None = None) -> list[Any]:
         """With `decoders`, those fields are converted first, each for all samples at once."""
         heads, files = self.heads.table, self._file_table
