@@ -19,6 +19,7 @@ from shardflow.threads import map_ahead
 
 _UNIT_BYTES = 16 << 20
 _BLOCK_BYTES = 4 << 20
+_MIN_SLICE_ROWS = 32
 
 Part = tuple[int, range]
 """A piece's number, and positions that lie in that piece."""
@@ -130,8 +131,9 @@ class _Share(Source):
 def _select(columns: list[int] | None, first: int, spans: list[range], batch: pa.RecordBatch) -> pa.RecordBatch:
     if columns is not None:
         batch = batch.select(columns)
-    if len(spans) == 1 and spans[0].step == 1:
-        return batch.slice(spans[0].start - first, len(spans[0]))
+    is_worth_slicing = len(spans) == 1 or sum(map(len, spans)) >= _MIN_SLICE_ROWS * len(spans)
+    if is_worth_slicing and all(span.step == 1 for span in spans):
+        return _joined([batch.slice(span.start - first, len(span)) for span in spans])
     return take_rows(batch, _positions(spans) - first)
 
 
