@@ -1,18 +1,13 @@
 """Arrow operations that pyarrow's own calls do slowly or not at every size."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from shardflow.collector import collector_paused
-
-# A binary, string or list array has 32-bit offsets.
-_MAX_ARRAY_BYTES = 2**31 - 1
 
 
 def table_bytes(table: pa.Table) -> int:
@@ -20,36 +15,6 @@ def table_bytes(table: pa.Table) -> int:
         return int(table.nbytes)
     except pa.ArrowTypeError:  # view types cannot say what a slice of them holds
         return int(table.get_total_buffer_size())
-
-
-def take(table: pa.Table, indices: NDArray[np.int64], each: Callable[..., Iterable[Any]] = map) -> pa.Table:
-    """`table.take` for indices known to be in range, also where a column is past Arrow's 2 GiB an array.
-
-    `each` maps over the columns, and may be a thread pool's.
-    """
-    if not table.num_columns:
-        return pa.table({"": indices}).select([])
-    if each is map and table.get_total_buffer_size() < _MAX_ARRAY_BYTES:
-        return pc.take(table, indices, boundscheck=False)
-    return pa.Table.from_arrays(list(each(_take_column, table.columns, repeat(indices))), schema=table.schema)
-
-
-def _take_column(column: pa.ChunkedArray, indices: NDArray[np.int64]) -> pa.ChunkedArray:
-    if column.num_chunks == 1 or not len(indices):
-        return pa.chunked_array([pc.take(column.chunk(0), indices, boundscheck=False)])
-    if column.get_total_buffer_size() < _MAX_ARRAY_BYTES:
-        return _take_column(pa.chunked_array([pa.concat_arrays(column.chunks)]), indices)
-    starts = np.cumsum([0, *map(len, column.chunks)])
-    order = np.argsort(indices)
-    ascending = indices[order]
-    cuts = np.searchsorted(ascending, starts)
-    parts = [chunk.take(ascending[cuts[i] : cuts[i + 1]] - starts[i]) for i, chunk in enumerate(column.chunks)]
-    picked = pa.chunked_array(parts)
-    if picked.get_total_buffer_size() < _MAX_ARRAY_BYTES or len(indices) == 1:
-        return picked.take(np.argsort(order))
-    del parts, picked
-    halves = [_take_column(column, half) for half in np.array_split(indices, 2)]
-    return pa.chunked_array([chunk for half in halves for chunk in half.chunks])
 
 
 @collector_paused()

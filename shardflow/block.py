@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch.utils.data import DataChunk
 
 from shardflow import arrow
+from shardflow.gather import take_table
 from shardflow.threads import cpu_pool
 
 Indices: TypeAlias = NDArray[np.int64]
@@ -129,12 +130,12 @@ class Columns(Block):
         return type(self)(self.table.slice(start, stop - start), self.positions_at(slice(start, stop)))
 
     def take(self, indices: Indices) -> Self:
-        return type(self)(arrow.take(self.table, indices), self.positions_at(indices))
+        return type(self)(take_table(self.table, indices), self.positions_at(indices))
 
     @classmethod
     def join(cls, blocks: Sequence[Self]) -> Block:
         schema = blocks[0].table.schema
-        if not all(block.table.schema.equals(schema) for block in blocks):
+        if not (len(schema) and all(block.table.schema.equals(schema) for block in blocks)):
             return super().join(blocks)
         return cls(pa.concat_tables([block.table for block in blocks]), joined_positions(blocks))
 
@@ -144,7 +145,7 @@ class Columns(Block):
     def permuted(self, order: Indices) -> Self:
         # A whole column at a time stays in the cache; some rows of every column at a time would not.
         each = cpu_pool().map if len(self) >= _THREADED_ROWS else map
-        return type(self)(arrow.take(self.table, order, each), self.positions_at(order))
+        return type(self)(take_table(self.table, order, each), self.positions_at(order))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrow's own pickle of a slice carries the whole parent.

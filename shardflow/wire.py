@@ -19,7 +19,7 @@ def _tensor_from_bytes(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, .
     return torch.from_numpy(data).view(dtype).reshape(shape)
 
 
-class _Pickler(pickle.Pickler):
+class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # torch's own pickle of a tensor takes 100 µs and carries the whole storage of a view.
         if type(value) is not torch.Tensor or value.requires_grad or not value.is_cpu:
@@ -36,7 +36,7 @@ def encode(value: Any) -> list[memoryview]:
     buffers: list[pickle.PickleBuffer] = []
     body = io.BytesIO()
     try:
-        _Pickler(body, 5, buffer_callback=buffers.append).dump(value)
+        Pickler(body, 5, buffer_callback=buffers.append).dump(value)
     except (pickle.PicklingError, AttributeError):  # lambdas and local classes
         buffers.clear()
         body = io.BytesIO(cloudpickle.dumps(value, 5, buffers.append))

@@ -4,6 +4,7 @@ import hashlib
 import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,8 @@ class Preparation:
                 stream = stream.then(step) if isinstance(stream, Transform) else Transform(stream, (step,))
             by_rank = stream.traits.extent is None or self._brings_own(node)
             start = share << _SHARE_BITS
-            for block in _blocks_of(stream, self._run):
+            run = replace(self._run, ahead_bytes=op.options.ahead_bytes(self._run.ahead_bytes))
+            for block in _blocks_of(stream, run):
                 yield block.placed(np.arange(start, start := start + len(block))) if by_rank else block
                 del block
 

@@ -47,7 +47,7 @@ class Pickled(Block):
 
 def pickle_all(values: Sequence[Any]) -> pa.Array:
     body, ends = io.BytesIO(), [0]
-    pickler = wire._Pickler(body, 5)
+    pickler = wire.Pickler(body, 5)
     for value in values:
         try:
             pickler.dump(value)

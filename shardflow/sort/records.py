@@ -19,11 +19,11 @@ from shardflow.errors import PeerError
 from shardflow.meter import Meter
 from shardflow.sort.cache import SortCache
 from shardflow.sort.forms import PICKLES
-from shardflow.sort.gather import bytes_between
 from shardflow.sort.memory import MemoryPlan, host_allowance
 from shardflow.sort.options import SortOptions
 from shardflow.sort.result import Sorted
 from shardflow.sort.rows import RowType, common_type, convert, to_rows
+from shardflow.sort.sizes import bytes_between
 from shardflow.sort.sorter import SampleSorter, weight_of
 from shardflow.sort.splitters import deal_contiguous, deal_interleaved
 from shardflow.sort.store import Budget, Held, Shelf

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardflow.block import Block, offsets_of
+from shardflow.gather import take_rows
 from shardflow.sort.forms import Form
-from shardflow.sort.gather import take_rows
 from shardflow.sort.memory import MemoryPlan
 from shardflow.sort.store import Held, InMemory
 from shardflow.sources.base import ReadOptions, Source

@@ -13,11 +13,12 @@ import pyarrow as pa
 from shardflow.block import Indices, offsets_of
 from shardflow.distributed.exchange import Exchange, Parcel
 from shardflow.distributed.peers import Peers
+from shardflow.gather import take_rows
 from shardflow.meter import Meter
-from shardflow.sort.gather import bytes_between, take_rows
 from shardflow.sort.memory import MemoryPlan
 from shardflow.sort.order import sort_order, split_order
 from shardflow.sort.rows import RowType
+from shardflow.sort.sizes import bytes_between
 from shardflow.sort.splitters import MAX_SAMPLES, SAMPLES_PER_BUCKET, sample_rows, splitter_places
 from shardflow.sort.store import Deferred, Held, InMemory, Shelf
 from shardflow.threads import map_ahead

@@ -6,9 +6,9 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from shardflow import arrow
 from shardflow.block import Columns
 from shardflow.errors import CorruptDataError
+from shardflow.gather import take_table
 from shardflow.sources.parquet.catalog import Entry
 from shardflow.sources.parquet.chunks import Chunk, chunks_of
 from shardflow.sources.parquet.filters import Filter
@@ -70,7 +70,7 @@ class Selection:
         if len(span) < table.num_rows:
             table = table.slice(span.start - first, span[-1] + 1 - span.start)
         if len(span) < table.num_rows:
-            table = arrow.take(table, positions - span.start)
+            table = take_table(table, positions - span.start)
         table = conform(table, self.needed, entry.constants)
         if not self.filter:
             return Columns(table, positions)

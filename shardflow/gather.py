@@ -1,17 +1,51 @@
-"""Gathering rows, which is most of what the sort spends its time on, and weighing them."""
+"""Gathering Arrow rows, which is most of what shuffling and sorting spend their time on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from shardflow.block import Indices
+from shardflow.arrow import is_number
 
-_TEXT_OFFSETS = {pa.string().id: "i4", pa.binary().id: "i4", pa.large_string().id: "i8", pa.large_binary().id: "i8"}
+_MAX_ARRAY_BYTES = 2**31 - 1  # a binary, string or list array has 32-bit offsets
+TEXT_OFFSETS = {pa.string().id: "i4", pa.binary().id: "i4", pa.large_string().id: "i8", pa.large_binary().id: "i8"}
 
 
-def take_rows(batch: pa.RecordBatch, indices: Indices) -> pa.RecordBatch:
+def take_table(table: pa.Table, indices: NDArray[np.int64], each: Callable[..., Iterable[Any]] = map) -> pa.Table:
+    """`table.take` for indices known to be in range, also where a column is past Arrow's 2 GiB an array.
+
+    `each` maps over the columns, and may be a thread pool's.
+    """
+    if not table.num_columns:
+        return pa.table({"": indices}).select([])
+    if each is map and all(map(is_number, table.schema.types)):  # one call for all, however many they are
+        return pc.take(table, indices, boundscheck=False)
+    return pa.Table.from_arrays(list(each(_take_column, table.columns, repeat(indices))), schema=table.schema)
+
+
+def _take_column(column: pa.ChunkedArray, indices: NDArray[np.int64]) -> pa.ChunkedArray:
+    if column.num_chunks == 1 or not len(indices):
+        return pa.chunked_array([_take(column.chunk(0), pa.array(indices))])
+    if column.get_total_buffer_size() < _MAX_ARRAY_BYTES:
+        return _take_column(pa.chunked_array([pa.concat_arrays(column.chunks)]), indices)
+    starts = np.cumsum([0, *map(len, column.chunks)])
+    order = np.argsort(indices)
+    ascending = indices[order]
+    cuts = np.searchsorted(ascending, starts)
+    parts = [chunk.take(ascending[cuts[i] : cuts[i + 1]] - starts[i]) for i, chunk in enumerate(column.chunks)]
+    picked = pa.chunked_array(parts)
+    if picked.get_total_buffer_size() < _MAX_ARRAY_BYTES or len(indices) == 1:
+        return picked.take(np.argsort(order))
+    del parts, picked
+    halves = [_take_column(column, half) for half in np.array_split(indices, 2)]
+    return pa.chunked_array([chunk for half in halves for chunk in half.chunks])
+
+
+def take_rows(batch: pa.RecordBatch, indices: NDArray[np.int64]) -> pa.RecordBatch:
     """`batch.take(indices)` for indices that are known to be in range."""
     wanted = pa.array(indices)
     return pa.RecordBatch.from_arrays([_take(column, wanted) for column in batch.columns], schema=batch.schema)
@@ -20,7 +54,7 @@ def take_rows(batch: pa.RecordBatch, indices: Indices) -> pa.RecordBatch:
 def _take(column: pa.Array, indices: pa.Array) -> pa.Array:
     kind = column.type
     if len(indices) and not column.null_count:
-        if kind.id in _TEXT_OFFSETS:
+        if kind.id in TEXT_OFFSETS:
             return _take_texts(column, indices)
         if (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and _is_packed(column.values):
             return _take_lists(column, indices)
@@ -46,7 +80,7 @@ def _take_lists(column: pa.Array, indices: pa.Array) -> pa.Array:
 
 def _take_texts(column: pa.Array, indices: pa.Array) -> pa.Array:
     """Values of one length (hashes, ids, embeddings) need no look at their offsets, which halves the time."""
-    offsets = _text_offsets(column)
+    offsets = text_offsets(column)
     first, width = int(offsets[0]), int(offsets[1] - offsets[0])
     is_even = 0 < width * len(indices) < 2**31 and offsets[-1] - first == width * len(column)
     # The check reads every offset, which a few rows do not repay.
@@ -58,31 +92,6 @@ def _take_texts(column: pa.Array, indices: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(column.type, len(indices), [None, pa.py_buffer(ends), data])
 
 
-def _text_offsets(column: pa.Array) -> np.ndarray:
-    offsets = np.frombuffer(column.buffers()[1], _TEXT_OFFSETS[column.type.id], column.offset + len(column) + 1)
+def text_offsets(column: pa.Array) -> np.ndarray:
+    offsets = np.frombuffer(column.buffers()[1], TEXT_OFFSETS[column.type.id], column.offset + len(column) + 1)
     return offsets[column.offset :]
-
-
-def bytes_between(columns: Iterable[pa.Array], cuts: Indices) -> Indices:
-    """The size of the rows from each cut to the next. Unlike `nbytes`, the sum is the same however they are cut."""
-    before = sum((_bytes_before(column, cuts) for column in columns), np.zeros_like(cuts))
-    return before[1:] - before[:-1]
-
-
-def _bytes_before(column: pa.Array, rows: Indices) -> Indices:
-    kind = column.type
-    if not len(column) or pa.types.is_null(kind):
-        return np.zeros_like(rows)
-    if isinstance(kind, pa.BaseExtensionType):
-        return _bytes_before(column.storage, rows)
-    if kind.id in _TEXT_OFFSETS:
-        offsets = _text_offsets(column)
-        return offsets[rows] + rows * offsets.itemsize
-    if pa.types.is_fixed_size_list(kind):
-        return _bytes_before(column.values, (rows + column.offset) * kind.list_size)
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_map(kind):
-        offsets = column.offsets.to_numpy()
-        return _bytes_before(column.values, offsets[rows].astype(np.int64)) + rows * offsets.itemsize
-    if pa.types.is_struct(kind):
-        return sum((_bytes_before(column.field(index), rows) for index in range(kind.num_fields)), np.zeros_like(rows))
-    return rows * (column.nbytes // len(column) if kind.num_fields else max(1, kind.bit_width // 8))
