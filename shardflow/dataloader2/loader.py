@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import cached_property
 from operator import index
 from time import perf_counter
-from types import SimpleNamespace
+from types import GenericAlias, SimpleNamespace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -54,6 +54,8 @@ class DataLoader2:
     nothing, `"drop"` leaves records out, `"pad"` repeats some, and `"keep"` (the default otherwise) takes unequal
     steps. `prefetch_bytes` bounds read-ahead. A rank or worker that is silent for `timeout` seconds is an error.
     """
+
+    __class_getitem__: Any = classmethod(GenericAlias)  # torchdata's was generic
 
     def __init__(
         self,
