@@ -90,3 +90,8 @@ def test_bad_keys_and_sizes_are_refused(tars, error_of):
 
 def test_sizes_have_decimal_and_binary_units():
     assert list(map(parse_size, ["123", "2k", "1.5GB", "256MiB", "1 tib"])) == [123, 2000, 15e8, 2**28, 2**40]
+
+
+def test_overwrite_never_removes_the_input(parquet, table, error_of):
+    assert "would remove the input" in error_of("sort", parquet, parquet, "-k", "score", "--overwrite", *ALONE)
+    assert written(parquet) == table
