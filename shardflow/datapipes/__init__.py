@@ -15,6 +15,7 @@ for _name in "flatmap", "map_batches", "header", "cycle", "enumerate", "prefetch
     register(_name)
 for _name, _stage in compat.STAGES.items():
     IterDataPipe.functions.setdefault(_name, _stage)
+IterDataPipe.functions["open_files"] = iter.FileOpener  # torch's streams cannot go from one stage's process to another
 
 
 def _with_advice(pipe: IterDataPipe, name: str, look_up: Any = IterDataPipe.__getattr__) -> Any:

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from time import perf_counter
 from typing import Any
@@ -164,7 +164,7 @@ def run_opaque(
 
 
 def _value_copy(record: Any) -> Any:
-    """As `plain_copy`, and also of a batch, named tuple or dataclass of plain data."""
+    """As `plain_copy`, and also of a batch, named tuple or simple object that holds plain data."""
     try:
         return plain_copy(record)
     except NotPlain:
@@ -172,9 +172,11 @@ def _value_copy(record: Any) -> Any:
             return DataChunk(plain_copy(record[:]))
         if isinstance(record, tuple) and hasattr(record, "_make"):
             return record._make(plain_copy(tuple(record)))
-        if not (is_dataclass(type(record)) and hasattr(record, "__dict__")) or hasattr(record, "__slots__"):
+        kind: Any = type(record)
+        is_simple = kind.__new__ is object.__new__ and not (hasattr(kind, "__slots__") or hasattr(kind, "__del__"))
+        if not (is_simple and getattr(record, "__dict__", None)):
             raise
-        twin = object.__new__(type(record))
+        twin = object.__new__(kind)
         vars(twin).update(plain_copy(vars(record)))
         return twin
 

@@ -144,7 +144,7 @@ RECORDS = {
         listed(d, "*.txt.gz").open_files("b").decompress().readlines(decode=True, return_path=False, skip_lines=1)
     ),
     "json": lambda d: listed(d, "*.json").open_files().parse_json_files(),
-    "held_files": lambda d: tars(d).open_files("b").cycle(1).prefetch(2).map(digest),
+    "held_files": lambda d: listed(d, "*.tar").open_files("b").cycle(1).prefetch(2).map(digest),
     "flatmap": lambda d: Numbers(48).sharding_filter().flatmap(twice).map(double).filter(is_even),
     "map_batches": lambda d: pipes.BatchMapper(numbers(), doubled_batch, 5).set_length(48),
     "header_cycle": lambda d: pipes.Cycler(pipes.Header(Numbers(99), 12), 2).enumerate(3).sharding_filter(),

@@ -25,7 +25,7 @@ from tests.support.ranks import run_ranks
 OPENERS = {
     "text": lambda path: IterableWrapper([str(path)]).open_files(),
     "binary": lambda path: IterableWrapper([str(path)]).open_files_by_fsspec("rb"),
-    "torch's": lambda path: FileLister(str(path)).open_files(encoding="utf-8"),
+    "torch's": lambda path: torch.utils.data.datapipes.iter.FileOpener([str(path)], encoding="utf-8"),
 }
 
 
