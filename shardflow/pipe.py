@@ -57,6 +57,10 @@ class Pipe(_Iteration, Guest, IterDataPipe):
     Iterating a pipe runs it in this process, with the sharding that was applied to it, and counts as one epoch.
     """
 
+    # Built on the loader, and so attached by `offer`.
+    as_dataset: Callable[..., torch.utils.data.IterableDataset[Any]]
+    as_node: Callable[..., Any]
+
     def __init__(self, op: Op, *inputs: IterDataPipe) -> None:
         self.op = op
         self.inputs = tuple(map(as_pipe, inputs))

@@ -24,7 +24,8 @@ from shardflow.streams.transform import Step, Transform
 
 def then(stream: Stream, step: Step) -> Stream:
     """The stream with one more per-record stage, fused with those before it."""
-    if isinstance(stream, OpaqueScan) and step.stage.group_size == 1:
+    # An opaque part's batches stay lists until the loader has had the chance to cut them.
+    if isinstance(stream, OpaqueScan) and step.stage.group_size == 1 and not stream.traits.batched:
         return replace(stream, steps=(*stream.steps, step))
     return stream.then(step) if isinstance(stream, Transform) else Transform(stream, (step,))
 

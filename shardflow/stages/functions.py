@@ -17,6 +17,7 @@ from shardflow.block import Batches, Block, Columns, Objects
 from shardflow.copies import copies
 from shardflow.errors import add_context
 from shardflow.stages.base import RecordStage
+from shardflow.storage import redact
 
 Column: TypeAlias = Any
 """A key or index into a record, or a list of them, as torch's `input_col`."""
@@ -24,9 +25,20 @@ Column: TypeAlias = Any
 _BOOL = frozenset({bool})
 _MAX_DRAWN = 64
 _MAX_GATHERED = 1024
-_short = reprlib.Repr()
-_short.maxdict, _short.maxstring, _short.maxother = 8, 80, 80
-brief = _short.repr
+
+
+class _Brief(reprlib.Repr):
+    """A record for an error message: short, and without the secrets of any URL in it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxdict, self.maxstring, self.maxother = 8, 80, 80
+
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(redact(text), level)
+
+
+brief = _Brief().repr
 
 
 def function_name(function: Any, *, located: bool = False) -> str:

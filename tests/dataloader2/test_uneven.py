@@ -117,3 +117,19 @@ def test_known_lengths_need_no_votes_and_unknown_ones_few():
 
     for (steps, known), (_, unknown) in run_ranks(2, rank):
         assert steps == 5000 and known == 2 and unknown < 100
+
+
+def test_batches_made_inside_an_opaque_part_are_cut_before_they_are_collated():
+    class Passing(torch.utils.data.IterDataPipe):
+        def __init__(self, source):
+            self.source = source
+
+        def __iter__(self):
+            yield from self.source
+
+    def rank():
+        dp = sf.IterableWrapper(Passing(sf.IterableWrapper(range(9)).sharding_filter().batch(4))).collate()
+        return [batch.tolist() for batch in sf.DataLoader2(dp)]
+
+    first, second = run_ranks(2, rank)
+    assert len(first) == len(second) == 2 and sorted(x for batch in first + second for x in batch) == list(range(9))

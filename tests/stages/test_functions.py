@@ -138,3 +138,9 @@ def test_map_batches_refuses_columns_of_different_lengths():
 def test_bad_arguments_are_refused_at_once(build):
     with pytest.raises((TypeError, ValueError)):
         build(sf.IterableWrapper([1]))
+
+
+def test_an_error_does_not_show_the_secrets_in_a_record():
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(sf.IterableWrapper([{"url": "https://me:hunter2@host/a?token=hunter2"}]).map(lambda _: 1 / 0))
+    assert "host/a" in str(caught.value) and "hunter2" not in str(caught.value)
