@@ -11,7 +11,7 @@ import torch.distributed as dist
 import shardflow as sf
 from benchmarks.data import shards_of
 from benchmarks.paths import DATA, is_even
-from shardflow.cli.launch import on_ranks
+from shardflow.distributed.launch import on_ranks
 
 
 def epoch(files):

@@ -21,6 +21,8 @@ from shardflow.sharding import SHARDING_PRIORITIES
 from shardflow.sort import sample_sort
 from shardflow.storage import Cache, FileChangedError, StorageError
 
+__version__ = "0.1.0"
+
 register("global_sort")
 for _name, _make in {**compat.STAGES, "as_dataset": interop.PipeDataset, "as_node": interop.PipeNode}.items():
     offer(_name, _make)

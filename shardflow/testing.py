@@ -15,8 +15,8 @@ import pyarrow as pa
 import torch
 from torch.utils.data import IterDataPipe
 
-from shardflow.cli.launch import on_ranks
 from shardflow.dataloader2 import DataLoader2, MultiProcessingReadingService
+from shardflow.distributed.launch import on_ranks
 from shardflow.distributed.peers import Peers, membership
 from shardflow.meter import Meter
 from shardflow.pipe import Pipe, as_pipe

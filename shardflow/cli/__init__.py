@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from shardflow.cli import demo, index, inspect, profile, sort
-from shardflow.cli.launch import exit_on_sigterm
 from shardflow.cli.terminal import report
+from shardflow.distributed.launch import exit_on_sigterm
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in demo.demo, inspect.inspect, index.index, sort.sort, profile.profile:

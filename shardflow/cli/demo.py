@@ -12,11 +12,11 @@ import typer
 from torch.nn.parallel import DistributedDataParallel
 
 import shardflow as sf
-from shardflow.cli.launch import on_ranks, under_torchrun
 from shardflow.cli.terminal import AsJson, counted, print_json, say
 from shardflow.demo.corpus import tokenize, write_corpus
 from shardflow.demo.model import ByteModel, train_step
 from shardflow.distributed.group import membership
+from shardflow.distributed.launch import on_ranks, under_torchrun
 
 _MODULES = 30
 _BATCH_TOKENS = 4096

@@ -15,9 +15,9 @@ import shardflow as sf
 from shardflow.block import Block
 from shardflow.cli.datasets import Format, FormatOption, StorageOption, format_of, read_storage_options
 from shardflow.cli.fields import sample_value
-from shardflow.cli.launch import on_ranks, under_torchrun
 from shardflow.cli.terminal import AsJson, counted, print_json, progress_bars, say
 from shardflow.distributed.group import membership
+from shardflow.distributed.launch import on_ranks, under_torchrun
 from shardflow.stages.base import RecordStage
 from shardflow.storage import redact
 from shardflow.threads import thread_count

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import shardflow as sf
-from shardflow.cli.launch import exit_on_sigterm, on_ranks
+from shardflow.distributed.launch import exit_on_sigterm, on_ranks
 from tests.support.scripts import run_program
 
 
