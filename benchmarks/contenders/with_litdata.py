@@ -1,5 +1,6 @@
 """LitData, with a worker for each core. It reads Parquet in place, and tars once they are converted."""
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -43,8 +44,8 @@ def decode_images(job: Job) -> Iterator[Any]:
 def _parquet_loader(folder: Path, files: tuple[str, ...]) -> Any:
     """Its Parquet reader needs spawned workers. They are kept from the warm-up, so their imports are off the clock."""
     folder.mkdir()
-    for file in map(Path, files):
-        (folder / file.name).symlink_to(file)
+    for file in files:  # it writes its index beside them
+        shutil.copy(file, folder)
     litdata.index_parquet_dataset(str(folder))
     reader = ParquetLoader(low_memory=False)
     dataset = litdata.StreamingDataset(str(folder), item_loader=reader, shuffle=True, drop_last=False)
