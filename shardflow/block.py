@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from torch.utils.data import DataChunk
 
 from shardflow import arrow
-from shardflow.gather import take_table
-from shardflow.threads import cpu_pool
+from shardflow.gather import take_in_threads, take_table
 
 Indices: TypeAlias = NDArray[np.int64]
 _THREADED_ROWS = 20_000
@@ -144,8 +143,8 @@ class Columns(Block):
 
     def permuted(self, order: Indices) -> Self:
         # A whole column at a time stays in the cache; some rows of every column at a time would not.
-        each = cpu_pool().map if len(self) >= _THREADED_ROWS else map
-        return type(self)(take_table(self.table, order, each), self.positions_at(order))
+        take = take_in_threads if len(self) >= _THREADED_ROWS and self.table.num_columns > 1 else take_table
+        return type(self)(take(self.table, order), self.positions_at(order))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrow's own pickle of a slice carries the whole parent.

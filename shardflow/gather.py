@@ -1,8 +1,6 @@
 """Gathering Arrow rows, which is most of what shuffling and sorting spend their time on."""
 
-from collections.abc import Callable, Iterable
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,21 +8,26 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardflow.arrow import is_number
+from shardflow.threads import cpu_pool, thread_count
 
 _MAX_ARRAY_BYTES = 2**31 - 1  # a binary, string or list array has 32-bit offsets
 TEXT_OFFSETS = {pa.string().id: "i4", pa.binary().id: "i4", pa.large_string().id: "i8", pa.large_binary().id: "i8"}
 
 
-def take_table(table: pa.Table, indices: NDArray[np.int64], each: Callable[..., Iterable[Any]] = map) -> pa.Table:
-    """`table.take` for indices known to be in range, also where a column is past Arrow's 2 GiB an array.
-
-    `each` maps over the columns, and may be a thread pool's.
-    """
+def take_table(table: pa.Table, indices: NDArray[np.int64]) -> pa.Table:
+    """`table.take` for indices known to be in range, also where a column is past Arrow's 2 GiB an array."""
     if not table.num_columns:
         return pa.table({"": indices}).select([])
-    if each is map and all(map(is_number, table.schema.types)):  # one call for all, however many they are
+    if all(map(is_number, table.schema.types)):  # one call for all, however many they are
         return pc.take(table, indices, boundscheck=False)
-    return pa.Table.from_arrays(list(each(_take_column, table.columns, repeat(indices))), schema=table.schema)
+    return pa.Table.from_arrays([_take_column(column, indices) for column in table.columns], schema=table.schema)
+
+
+def take_in_threads(table: pa.Table, indices: NDArray[np.int64]) -> pa.Table:
+    """`take_table` in the thread pool, in few tasks: each must win the GIL back from a busy trainer."""
+    groups = np.array_split(np.arange(table.num_columns), max(1, min(table.num_columns, 2 * thread_count())))
+    parts = cpu_pool().map(take_table, [table.select(group.tolist()) for group in groups], repeat(indices))
+    return pa.Table.from_arrays([column for part in parts for column in part.columns], schema=table.schema)
 
 
 def _take_column(column: pa.ChunkedArray, indices: NDArray[np.int64]) -> pa.ChunkedArray:

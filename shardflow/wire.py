@@ -1,6 +1,7 @@
 """Any value as one buffer, for other processes of the same job. Arrays and tensors are rebuilt in place."""
 
 import io
+import math
 import pickle
 from typing import Any
 
@@ -64,6 +65,11 @@ def decode(buffer: Any) -> Any:
 def allocate(nbytes: int) -> memoryview:
     """A writable buffer from Arrow's pool, which reuses pages: touching fresh ones costs more than the copy."""
     return memoryview(pa.allocate_buffer(nbytes)).cast("B")
+
+
+def allocate_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`np.empty`, from the same pool."""
+    return np.ndarray(shape, dtype, allocate(math.prod(shape) * dtype.itemsize))
 
 
 def pack(value: Any) -> memoryview:

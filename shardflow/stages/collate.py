@@ -78,7 +78,10 @@ class Collate(RecordStage):
             return self._lists(name, column, cuts)
         if _is_tensor_type(kind) or pa.types.is_struct(kind):
             values = self._numbers(name, column)
-            return self._wrapped([values[start:stop] for start, stop in cuts]), None
+            if self.format == "numpy":
+                return [values[start:stop] for start, stop in cuts], None
+            # "Unsafe" parts are no views to autograd, so changing one batch in place cannot spoil another's gradient.
+            return list(torch.from_numpy(values).unsafe_split_with_sizes([stop - start for start, stop in cuts])), None
         items = arrow.to_values(self._filled(name, column))
         return [items[start:stop] for start, stop in cuts], None
 
@@ -112,7 +115,9 @@ class Collate(RecordStage):
         elif pa.types.is_null(column.type):  # lists that are all empty have no type
             column = column.cast(pa.int64())
         chunks = [chunk.to_numpy(zero_copy_only=False) for chunk in column.chunks] or [column.to_numpy()]
-        return np.concatenate(chunks) if writable or len(chunks) > 1 else chunks[0]
+        if len(chunks) == 1 and not writable:
+            return chunks[0]
+        return np.concatenate(chunks, out=wire.allocate_array((len(column),), chunks[0].dtype))
 
     def _lists(self, name: str, column: pa.ChunkedArray, cuts: Cuts) -> Collated:
         pad = _setting(self.pad, name)
@@ -222,8 +227,7 @@ def _as_dicts(columns: dict[Any, Collated], count: int) -> list[dict[Any, Any]]:
 
 def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
     dtype, shape = np.result_type(*{array.dtype for array in arrays}), (len(arrays), *arrays[0].shape)
-    memory = wire.allocate(len(arrays) * arrays[0].size * dtype.itemsize)
-    return np.stack(arrays, out=np.ndarray(shape, dtype, memory))
+    return np.stack(arrays, out=wire.allocate_array(shape, dtype))
 
 
 def _setting(setting: Any, name: str) -> Any:

@@ -52,8 +52,10 @@ def _decode_jpeg(data: bytes, size: int | None) -> Pixels | None:
     # is left to the resize. The decoder's other ratios are slower than none.
     shrink = next((factor for factor in (8, 4, 2) if size and min(height, width) >= 2 * size * factor), None)
     least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink else {}
+    # Colour is stored at half size. Smoothing it on the way up gains nothing if the image is then shrunk as much.
+    is_shrunk = size is not None and 2 * min(height, width) >= 3 * size * (shrink or 1)
     try:
-        pixels = np.asarray(simplejpeg.decode_jpeg(data, **least))
+        pixels = np.asarray(simplejpeg.decode_jpeg(data, fastupsample=is_shrunk, **least))
     except ValueError:
         return None
     # The decoder rounds the size up, so the centre is found from the true one.

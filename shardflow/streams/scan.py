@@ -231,7 +231,9 @@ class Scan(Stream):
                 # Each of many small files costs a request, which only the first window cannot make ahead of need.
                 few = _FIRST_UNITS if first == 0 and files > _MANY_FILES else _MAX_UNITS
                 units = max(min(few, units_holding(WINDOW_BYTES // record_bytes)), min(most, _MIN_UNITS))
-                if (whole_turns := -(-units // files) * files) <= min(most, 2 * units):  # every file equally often
+                if (whole_turns := max(1, round(units / files)) * files) <= min(
+                    most, 2 * units
+                ):  # every file equally often
                     units = whole_turns
             if total - first - units < units // 2:  # too few would be left to mix well
                 units = total - first

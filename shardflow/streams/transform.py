@@ -13,7 +13,7 @@ from shardflow.stages.base import RecordStage
 from shardflow.streams.piece import Cursor, Piece, Pieces
 from shardflow.streams.stream import BLOCK_BYTES, Dealing, Hand, Run, Shuffle, Stream, Traits, WindowShuffle
 from shardflow.streams.tasks import MAX_CHUNK, Chunking, Output, run_task
-from shardflow.workers.jobs import IN_PROCESS, Handle, Job
+from shardflow.workers.jobs import IN_PROCESS, Handle, Job, Running
 
 _TASK_SECONDS = 0.04
 _TASKS_A_WORKER = 24
@@ -87,6 +87,8 @@ class Transformer:
     def _submit(self) -> None:
         """Keep every worker busy, and beyond that deepen the queue slowly, since drawing input may block."""
         workers, tasks = self._executor.workers, self._tasks
+        if tasks and isinstance(tasks[-1].handle, Running):
+            return
         depth = min(_MAX_TASKS, workers * _TASKS_A_WORKER, len(tasks) + 2)
         while not self._input_error and (
             len(tasks) <= workers or (len(tasks) < depth and sum(task.nbytes for task in tasks) < self._run.ahead_bytes)
@@ -103,6 +105,8 @@ class Transformer:
             executor = self._executor if any(stage.pays_to_send(block) for stage in self._stages) else IN_PROCESS
             tasks.append(_Task(executor.submit(job), after, self._index, size, nbytes))
             self._index += size
+            if executor is IN_PROCESS:  # it runs when it is asked for, so more would only hold memory
+                return
 
     def _learn_from(self, task: _Task) -> None:
         self._result_bytes = self._head_bytes // task.size
