@@ -89,7 +89,7 @@ def test_a_filter_sees_widened_and_missing_columns(tmp_path):
     assert ids(read(tmp_path, filters=pc.field("new").is_null())) == [0, 1, 2**40]
 
 
-@pytest.mark.parametrize("filters", [[("idd", "=", 1)], [("id", "=", "one")], pc.field("id") + 1], ids=str)
+@pytest.mark.parametrize("filters", [[("idd", "=", 1)], [("id", "=", "one")], pc.field("id") + 1])
 def test_a_filter_that_does_not_fit_is_refused_before_reading(hive, filters):
     with pytest.raises(ValueError, match="cannot apply the filter"):
         ParquetFiles(hive, filters=filters).open(Meter())
