@@ -45,7 +45,6 @@ def hive(tmp_path):
         pc.field("score").is_null() | (pc.field("year") == 2021),
         (pc.field("meta", "odd") == 1) & (pc.field("id") + 1 > 100),
     ],
-    ids=str,
 )
 @pytest.mark.parametrize("indexed", [False, True])
 def test_filters_and_partitions_give_pyarrows_records(hive, tmp_path, filters, indexed):
