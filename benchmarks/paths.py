@@ -31,7 +31,7 @@ INTERFACES = {
     "plain loop": lambda dp: dp,
     "DataLoader2": sf.DataLoader2,
     "2 workers": lambda dp: sf.DataLoader2(dp, num_workers=2),
-    "torch's DataLoader": lambda dp: torch.utils.data.DataLoader(dp, batch_size=None, collate_fn=unchanged),
+    "torch's DataLoader": lambda dp: torch.utils.data.DataLoader(dp, batch_size=32, collate_fn=unchanged),
 }
 
 

@@ -26,7 +26,7 @@ from shardflow.sort.rows import RowType, common_type, convert, to_rows
 from shardflow.sort.sizes import bytes_between
 from shardflow.sort.sorter import SampleSorter, weight_of
 from shardflow.sort.splitters import deal_contiguous, deal_interleaved
-from shardflow.sort.store import Budget, Held, Shelf
+from shardflow.sort.store import Budget, Held, Shelf, Turnover
 
 _MIN_SHARED_BYTES = 256 << 10  # a rank; for less, setting up shared memory takes longer than sending
 
@@ -47,7 +47,7 @@ def sort_records(
     for folder in filter(None, [options.scratch, options.cache_folder]):
         os.makedirs(folder, exist_ok=True)  # a bad path should fail now, not after hours of reading
     scratch = os.fspath(options.scratch or tempfile.gettempdir())
-    new_shelf = partial(Shelf, Budget(memory.resting_bytes), scratch, meter)
+    new_shelf = partial(Shelf, Budget(memory.resting_bytes), Turnover(memory.limit // 2), scratch, meter)
     intake = _Intake()
     intake.read(blocks, options, memory, new_shelf(), peers)
     if intake.census.weight > memory.resting_bytes:

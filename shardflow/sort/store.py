@@ -100,19 +100,36 @@ class Deferred(Held):
         return self._kept.read(select)
 
 
+class Turnover:
+    """Arrow's pool keeps freed pages for a while, which for a sort that spills adds up to more than a small limit."""
+
+    def __init__(self, release_every: int) -> None:
+        self._release_every, self._nbytes = release_every, 0
+
+    def add(self, nbytes: int) -> None:
+        self._nbytes += nbytes
+        if self._nbytes > self._release_every:
+            self._nbytes = 0
+            pa.default_memory_pool().release_unused()
+
+
 class OpenFile:
     """A descriptor that is closed when nothing refers to it."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
+    def __init__(self, descriptor: int, turnover: Turnover | None = None) -> None:
+        self.descriptor, self._turnover = descriptor, turnover
         weakref.finalize(self, os.close, descriptor)
 
     def write(self, data: pa.Buffer, offset: int) -> None:
         view, done = memoryview(data), 0
         while done < len(view):
             done += os.pwrite(self.descriptor, view[done:], offset + done)
+        if self._turnover:
+            self._turnover.add(done)
 
     def read(self, offset: int, size: int) -> memoryview:
+        if self._turnover:
+            self._turnover.add(size)
         buffer, done = wire.allocate(size), 0
         while done < size:
             if not (count := os.preadv(self.descriptor, [buffer[done:]], offset + done)):
@@ -143,8 +160,8 @@ class OnDisk(Held):
 class Shelf:
     """Batches that go out of use together. They share a scratch file, which goes with the last of them."""
 
-    def __init__(self, budget: Budget, folder: str, meter: Meter) -> None:
-        self._budget, self._folder, self._meter = budget, folder, meter
+    def __init__(self, budget: Budget, turnover: Turnover, folder: str, meter: Meter) -> None:
+        self._budget, self._turnover, self._folder, self._meter = budget, turnover, folder, meter
         self._file: OpenFile | None = None
         self._end = 0
         self._lock = threading.Lock()
@@ -173,7 +190,7 @@ class Shelf:
         with self._lock:
             if self._file is None:
                 with tempfile.TemporaryFile(dir=self._folder, prefix="shardflow-sort-") as file:
-                    self._file = OpenFile(os.dup(file.fileno()))
+                    self._file = OpenFile(os.dup(file.fileno()), self._turnover)
             offset = self._end
             self._end += aligned(data.size)
         self._file.write(data, offset)

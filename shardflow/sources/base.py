@@ -13,11 +13,13 @@ from shardflow.meter import Meter
 @dataclass(frozen=True)
 class ReadOptions:
     """`ahead_bytes` bounds what one `read` holds ahead of its consumer. `columns` are all that the caller will look
-    at: a source may leave the others out."""
+    at: a source may leave the others out. Without `ramp`, the caller waits for everything, so nothing is gained by
+    starting slowly."""
 
     meter: Meter = field(default_factory=Meter)
     ahead_bytes: int = 128 << 20
     columns: Sequence[str] | None = None
+    ramp: bool = True
 
 
 class Source(ABC):

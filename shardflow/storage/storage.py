@@ -117,15 +117,21 @@ class Storage:
         the same run, goes on at the size reached. Closing the iterator stops the downloads.
         """
         pending: deque[tuple[_Job[Result], int]] = deque()
-        held, window = 0, self._windows.get(meter, 1) if ramp else _MAX_REQUESTS
+        held, drawn = 0, 0
+        window = self._windows.get(meter, 1) if ramp else _MAX_REQUESTS
         try:
             for request in requests:
                 weight = max(request.result_bytes, sum(stop - start for start, stop in request.ranges))
                 pending.append((self._start(work, request, meter), weight))
-                held += weight
+                held, drawn = held + weight, drawn + 1
                 # Local reads have no latency to hide, and results that wait fall out of the CPU's caches.
                 most = 2 * thread_count() + 1 if is_local(request.file.url) else _MAX_REQUESTS
-                while len(pending) >= min(window, most) or (held > ahead_bytes and len(pending) > 1):
+                while (
+                    len(pending) >= min(window, most)
+                    or (held > ahead_bytes and len(pending) > 1)
+                    or (drawn >= _RAMP and pending[0][0].is_done())  # drawing a request may itself wait for the store
+                ):
+                    drawn = 0
                     yield pending[0][0].result()
                     held -= pending.popleft()[1]
                     window = min(window * _RAMP, _MAX_REQUESTS)
@@ -251,6 +257,11 @@ class _Job(Generic[Result]):
         working = self.fetching.result() if self.fetching else self.working
         assert working
         return working.result()
+
+    def is_done(self) -> bool:
+        if self.fetching:
+            return self.fetching.done() and (self.fetching.exception() is not None or self.fetching.result().done())
+        return self.working is not None and self.working.done()
 
     def cancel(self) -> None:
         for future in (self.fetching, self.working):

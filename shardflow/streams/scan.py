@@ -25,7 +25,7 @@ from shardflow.streams.stream import (
     window_pieces,
 )
 
-_MIN_UNITS, _FIRST_UNITS, _MAX_UNITS = 8, 64, 2048
+_MIN_UNITS, _FIRST_UNITS, _MAX_UNITS = 8, 32, 2048
 _MANY_FILES = 256
 _AHEAD_WINDOWS = 4
 _MAX_WINDOW_BYTES = 1 << 30
@@ -121,9 +121,9 @@ def spread(files: Indices, seed: int) -> Indices:
     return order[np.argsort(times, kind="stable")]
 
 
-def read_pieces(source: Source, spans: Iterable[range], run: Run, columns: Sequence[str] | None = None) -> Pieces:
+def read_pieces(source: Source, spans: Iterable[range], run: Run, **options: Any) -> Pieces:
     """The spans in order. A record's position is an anchor: reading can start at that record."""
-    blocks: Any = source.read(spans, ReadOptions(run.meter, run.ahead_bytes, columns))
+    blocks: Any = source.read(spans, ReadOptions(run.meter, run.ahead_bytes, **options))
     with closing(blocks):
         for block in blocks:
             yield Piece(block, _behind(block.positions))
@@ -199,7 +199,7 @@ class Scan(Stream):
         spans = self._spans(run)
         if self.selection.shuffle:
             return self._mix(run, self.selection.shuffle, self._windows(spans), anchor or 0)
-        return read_pieces(self.source, spans.onward_from(anchor).ranges(), run, self.columns)
+        return read_pieces(self.source, spans.onward_from(anchor).ranges(), run, columns=self.columns)
 
     def _spans(self, run: Run) -> Spans:
         selection, bounds = self.selection, self.source.bounds
@@ -246,7 +246,7 @@ class Scan(Stream):
 
         def load(number: int) -> Block:
             in_file_order = windows[number].at(np.argsort(windows[number].starts))
-            with closing(read_pieces(self.source, in_file_order.ranges(), run)) as pieces:
+            with closing(read_pieces(self.source, in_file_order.ranges(), run, ramp=False)) as pieces:
                 block = concat([piece.block for piece in takewhile(lambda _: not stopped.is_set(), pieces)])
             with run.meter.timed("shuffle"):
                 seed = shuffle.derive(run, self.selection.salt, number)

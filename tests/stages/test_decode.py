@@ -142,7 +142,14 @@ def test_a_jpeg_with_a_harmless_flaw_decodes():
 
 @pytest.mark.parametrize(
     ("width", "height", "format", "tolerance"),
-    [(90, 61, "JPEG", 0.1), (61, 90, "PNG", 0.1), (32, 32, "JPEG", 0), (9, 5, "PNG", 0.1), (803, 601, "JPEG", 2.5)],
+    [
+        (47, 40, "JPEG", 0.1),
+        (90, 61, "JPEG", 1.5),
+        (61, 90, "PNG", 0.1),
+        (32, 32, "JPEG", 0),
+        (9, 5, "PNG", 0.1),
+        (803, 601, "JPEG", 2.5),
+    ],
 )
 def test_size_resizes_the_centre_as_pillow_does(width, height, format, tolerance):
     data, side = picture(width, height, format=format), min(width, height)

@@ -38,14 +38,17 @@ def split_into_lanes(columns: Sequence[Sequence[Chunk]], count: int) -> list[lis
     return [sorted(lane) for lane in lanes]
 
 
-def decode(lanes: Sequence[Lane], group: int, rows: int, meter: Meter, ahead: bool) -> Generator[pa.Table]:
-    """The row group's rows. Where the tables end depends on the file and the columns alone.
+def decode(
+    lanes: Sequence[Lane], group: int, rows: int, meter: Meter, whole_bytes: int, ahead: bool
+) -> Generator[pa.Table]:
+    """The row group's rows. Where the tables end depends on the file, the columns and `whole_bytes` alone.
 
     With `ahead` the lanes run side by side in the CPU pool, one table ahead of the caller.
     """
     chunks = [chunk for lane in lanes for chunk in lane.chunks]
     expected, most = sum(chunk.decoded_bytes for chunk in chunks), sum(chunk.most_bytes for chunk in chunks)
-    step = rows if most <= WHOLE_BYTES else max(1, min(_STEP_BYTES * rows // expected, WHOLE_BYTES * rows // most))
+    step_bytes = min(_STEP_BYTES, whole_bytes // 3)
+    step = rows if most <= whole_bytes else max(1, min(step_bytes * rows // expected, whole_bytes * rows // most))
     readers = [_Steps(lane, group, meter) for lane in lanes]
 
     def begin(count: int) -> list:
@@ -59,7 +62,7 @@ def decode(lanes: Sequence[Lane], group: int, rows: int, meter: Meter, ahead: bo
             done += count
             if done < rows:
                 nbytes = sum(part.get_total_buffer_size() for part in parts)
-                step = max(1, min(count * _CAUTIOUS_GROWTH, _STEP_BYTES * count // max(1, nbytes)))
+                step = max(1, min(count * _CAUTIOUS_GROWTH, step_bytes * count // max(1, nbytes)))
             futures = begin(min(step, rows - done))
             yield _side_by_side(parts, count)
     finally:

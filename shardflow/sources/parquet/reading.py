@@ -43,10 +43,6 @@ class Visit:
         self.chunks = sorted(chain.from_iterable(columns))
         self.decoded_bytes = sum(chunk.decoded_bytes for chunk in self.chunks)
 
-    @property
-    def is_large(self) -> bool:
-        return self.decoded_bytes > WHOLE_BYTES
-
 
 class _Cursor:
     """A row group being decoded. `table` is the latest part of it, and holds the positions from `first` on."""
@@ -76,13 +72,16 @@ class Reading:
     def __init__(self, storage: Storage, selection: Selection, options: ReadOptions, skip: bool) -> None:
         self._storage, self._selection, self._skip = storage, selection, skip
         self._meter, self._ahead_bytes = options.meter, options.ahead_bytes
-        self._ramp = True
+        self._ramp = options.ramp
+        # A caller with little room gets smaller tables, unless where they end decides which rows are skipped.
+        is_tight = options.ramp and not skip
+        self._whole_bytes = max(_TASK_BYTES, min(WHOLE_BYTES, options.ahead_bytes)) if is_tight else WHOLE_BYTES
 
     def blocks(self, visits: Iterable[Visit]) -> Iterator[Block]:
         # A shuffle takes turns between a few large row groups, which must not each time be decoded from the start.
         streams: dict[int, _Cursor] = {}
         try:
-            for large, run in groupby(visits, lambda visit: visit.is_large):
+            for large, run in groupby(visits, lambda visit: visit.decoded_bytes > self._whole_bytes):
                 blocks = self._streamed(run, streams) if large else self._fetched(run)  # noqa: B031
                 with closing(blocks):
                     for block in blocks:
@@ -103,7 +102,7 @@ class Reading:
 
     def _fetched(self, visits: Iterable[Visit]) -> Generator[Block]:
         results = self._storage.map_fetched(
-            self._decode_task, map(_request, self._tasks(visits)), self._meter, self._ahead_bytes
+            self._decode_task, map(_request, self._tasks(visits)), self._meter, self._ahead_bytes, ramp=self._ramp
         )
         with closing(results):
             for ready, rest in results:
@@ -185,11 +184,13 @@ class Reading:
         rows = visit.footer.summary.group_rows[visit.group]
         try:
             if lane:
-                yield from decode([lane] if lane.chunks else [], visit.group, rows, self._meter, ahead=False)
+                yield from decode(
+                    [lane] if lane.chunks else [], visit.group, rows, self._meter, self._whole_bytes, ahead=False
+                )
                 return
             with ExitStack() as stack:
                 lanes = [self._stream(visit, part, stack) for part in split_into_lanes(visit.columns, thread_count())]
-                yield from decode(lanes, visit.group, rows, self._meter, ahead=True)
+                yield from decode(lanes, visit.group, rows, self._meter, self._whole_bytes, ahead=True)
         except Exception as error:
             file, part = visit.entry.file, f"row group {visit.group}"
             if is_corruption(error):

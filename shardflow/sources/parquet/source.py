@@ -18,7 +18,7 @@ from shardflow.storage import Storage
 
 Item = TypeVar("Item")
 
-_FIRST_LOOKAHEAD = 16
+_FIRST_LOOKAHEAD = 32
 _MAX_LOOKAHEAD = 128
 _LOOKAHEAD_FOOTER_BYTES = 8 << 20
 
@@ -126,4 +126,4 @@ class ParquetSource(FileSource):
                 return
             footers = self._footers.recall(summaries, meter)
             yield from ((number, item, footers.get(self._entries[number].file)) for number, item in batch)
-            most = _MAX_LOOKAHEAD
+            most = min(2 * most, _MAX_LOOKAHEAD)
