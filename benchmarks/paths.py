@@ -31,6 +31,7 @@ INTERFACES = {
     "plain loop": lambda dp: dp,
     "DataLoader2": sf.DataLoader2,
     "2 workers": lambda dp: sf.DataLoader2(dp, num_workers=2),
+    # Given a pipe itself, torch wraps it in 4 µs of bookkeeping an item.
     "torch's DataLoader": lambda dp: torch.utils.data.DataLoader(dp, batch_size=32, collate_fn=unchanged),
 }
 
@@ -108,9 +109,10 @@ def write(folder, name, tables, **options):
 def cases(folder):
     """For each name, a function that gives the pipe and the reference."""
     rng = np.random.default_rng(0)
-    records, tokens, small = (shards_of(name, DATA, 0, 0.1) for name in ("records", "tokens", "small"))
+    records = shards_of("records", DATA, 0, 0.03)
+    tokens, small = (shards_of(name, DATA, 0, 0.1) for name in ("tokens", "small"))
     rows = sf.read_parquet(records).sharding_filter()
-    objects = [{"id": i, "key": key} for i, key in enumerate(rng.random(300_000).tolist())]
+    objects = [{"id": i, "key": key} for i, key in enumerate(rng.random(100_000).tolist())]
 
     def tensors(files, size):
         return sf.read_parquet(files).batch(size).collate(), lambda: tensors_of(files, size)
@@ -130,7 +132,7 @@ def cases(folder):
         return dp, lambda: pq.read_table(files[0]).sort_by("key").to_batches(10)
 
     return {
-        "1 M Parquet records, one at a time": lambda: (rows, lambda: rows_of(records)),
+        "300 k Parquet records, one at a time": lambda: (rows, lambda: rows_of(records)),
         "map": lambda: (rows.map(add_field), lambda: map(add_field, rows_of(records))),
         "filter": lambda: (rows.filter(is_even), lambda: filter(is_even, rows_of(records))),
         "flatmap": lambda: (rows.flatmap(twice), lambda: chain.from_iterable(map(twice, rows_of(records)))),
@@ -173,7 +175,7 @@ def cases(folder):
             write(folder, "large", [pa.table({"x": [rng.bytes(1 << 20) for _ in range(400)]})], row_group_size=20), 8
         ),
         "gzipped tars": compressed,
-        "a slow map": lambda: (sf.IterableWrapper(range(1000)).map(busy), lambda: map(busy, range(1000))),
+        "a slow map": lambda: (sf.IterableWrapper(range(600)).map(busy), lambda: map(busy, range(600))),
     }
 
 

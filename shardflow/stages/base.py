@@ -27,6 +27,9 @@ class RecordStage(ABC):
     in_workers: bool = True
     """It can cost more than sending its records to a worker and back."""
 
+    reads_records: bool = False
+    """It asks a block for nothing but its `records`."""
+
     group_size: int = 1
     """The stage must see its input in runs of this many records."""
 

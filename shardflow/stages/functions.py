@@ -2,7 +2,7 @@
 
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import compress, islice
 from operator import length_hint
@@ -105,6 +105,7 @@ class _BlockForBlock(FunctionStage):
 
 class Map(_BlockForBlock):
     name = "map"
+    reads_records = True
 
     def __init__(self, function: Callable[..., Any], input_col: Column = None, output_col: Column = None) -> None:
         super().__init__(function, input_col)
@@ -158,8 +159,12 @@ class Filter(_BlockForBlock):
     one_to_one = False
     keeps_records = True
 
+    def __init__(self, function: Callable[..., Any], input_col: Column = None) -> None:
+        super().__init__(function, input_col)
+        self.reads_records = type(input_col) is not str
+
     def apply_whole(self, block: Block) -> Block:
-        if type(self.input_col) is str and isinstance(block, Columns) and self.input_col in block.table.column_names:
+        if not self.reads_records and isinstance(block, Columns) and self.input_col in block.table.column_names:
             verdicts = self.call_on_each(self.function, arrow.to_values(block.table[self.input_col]), block)
         else:
             verdicts = self.call_on_each(self.call, block.records(), block)
@@ -181,43 +186,39 @@ def _as_bool(verdict: Any) -> bool:
 class FlatMap(FunctionStage):
     name = "flatmap"
     one_to_one = False
-    multiplies = True
+    multiplies = reads_records = True
 
     def apply(self, block: Block) -> Iterator[Block]:
         # Where this yields decides how its random draws interleave with later stages', so it goes by counts alone.
         call = self.call
         items: list[Any] = []
-        origins: list[int] = []
+        ends: list[int] = []  # of each record's results in `items`, for the records up to the present one
 
-        def gathered() -> Block:
-            result = Objects(items.copy(), block.positions_at(np.array(origins, np.int64)))
+        def gathered(index: int) -> Block:
+            origins = np.repeat(np.arange(index + 1 - len(ends), index + 1), np.diff([0, *ends]))
+            result = Objects(items.copy(), block.positions_at(origins))
             items.clear()
-            origins.clear()
+            ends.clear()
             return result
 
         for index, record in enumerate(block.records()):
             try:
-                for part, is_lazy in _parts(call(record)):
-                    items.extend(part)
-                    origins += [index] * len(part)
-                    if is_lazy or len(items) >= _MAX_GATHERED:
-                        yield gathered()
+                results, size = call(record), 4
+                if not isinstance(results, (list, tuple)):
+                    rest = iter(results)
+                    while len(results := list(islice(rest, size))) == size:
+                        items += results
+                        ends.append(len(items))
+                        yield gathered(index)
+                        size = min(2 * size, _MAX_DRAWN)
             except Exception as error:
                 raise self.blame(error, block, index)  # noqa: B904
+            items += results
+            ends.append(len(items))
+            if len(items) >= _MAX_GATHERED:
+                yield gathered(index)
         if items:
-            yield gathered()
-
-
-def _parts(results: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
-    """The results a few at a time, and whether more may follow."""
-    if isinstance(results, list | tuple):
-        yield results, False
-        return
-    rest, size = iter(results), 4
-    while len(part := list(islice(rest, size))) == size:
-        yield part, True
-        size = min(2 * size, _MAX_DRAWN)
-    yield part, False
+            yield gathered(len(block) - 1)
 
 
 class Unbatch(RecordStage):

@@ -9,11 +9,13 @@ import copy
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
-from shardflow.block import Block, concat
+import numpy as np
+
+from shardflow.block import Block, Columns, Objects, concat
 from shardflow.meter import Meter, Span
 from shardflow.seeds import nth, seed_globals
 from shardflow.stages.base import RecordStage
@@ -94,6 +96,21 @@ def through(stages: Sequence[RecordStage], block: Block, costs: Costs, first: in
     yield block
 
 
+def _opened(block: Block, stages: Sequence[RecordStage]) -> tuple[Block, Callable[[Block], Block]]:
+    """Columns become records once a task, not once a chunk. If the stages only filter, the function turns them back."""
+    changing = next((i for i, stage in enumerate(stages) if not stage.keeps_records), None)
+    readers = stages if changing is None else stages[: changing + 1]
+    if not (isinstance(block, Columns) and readers and all(stage.reads_records for stage in readers)):
+        return block, lambda result: result
+    records = block.records()
+
+    def as_columns(kept: Block) -> Block:
+        every, some = (np.fromiter(map(id, each), np.int64, len(each)) for each in (records, kept.records()))
+        return block.take(np.flatnonzero(np.isin(every, some, assume_unique=True)))
+
+    return Objects(records, block.positions), as_columns if changing is None else lambda result: result
+
+
 def run_task(
     stages: Sequence[RecordStage], block: Block, index: int, chunking: Chunking, seed: int | None
 ) -> Iterator[tuple[Output, bool]]:
@@ -104,7 +121,7 @@ def run_task(
 
     def flush() -> Output:
         joined = concat(results)
-        output = Output(joined.compact() if len(results) > 1 else joined, segments.copy(), costs.hand_over())
+        output = Output(close(joined.compact() if len(results) > 1 else joined), segments.copy(), costs.hand_over())
         results.clear()
         segments.clear()
         return output
@@ -112,6 +129,9 @@ def run_task(
     # Leading stages that cannot tell one chunk from another take the whole block at once.
     lead = next((i for i, stage in enumerate(stages) if stage.runs_user_code or not stage.one_to_one), len(stages))
     (block,) = through(stages[:lead], block, costs)
+    started = perf_counter()
+    block, close = _opened(block, stages[lead:])
+    costs.seconds[min(lead, len(stages) - 1)] += perf_counter() - started
     offset, total, held = 0, len(block), 0
     streams = any(stage.multiplies for stage in stages)
     try:
