@@ -20,10 +20,13 @@ def table_bytes(table: pa.Table) -> int:
 @collector_paused()
 def to_records(table: pa.Table) -> list[dict[str, Any]]:
     """What `table.to_pylist()` gives, faster."""
-    if not table.num_columns:
+    if not (table.num_columns and table.num_rows):
         return [{} for _ in range(table.num_rows)]
-    rows = zip(*map(to_values, table.columns), strict=True)
-    return list(map(dict, map(zip, repeat(table.column_names), rows)))
+    try:
+        return list(table.to_struct_array().to_pylist())
+    except ValueError:  # a timestamp that `datetime` cannot hold
+        rows = zip(*map(to_values, table.columns), strict=True)
+        return list(map(dict, map(zip, repeat(table.column_names), rows)))
 
 
 def to_values(column: pa.ChunkedArray | pa.Array) -> list[Any]:

@@ -279,7 +279,14 @@ class Pipe(_Iteration, Guest, IterDataPipe):
         return self
 
     def __len__(self) -> int:
-        if (length := self._traits().length) is None:
+        try:
+            length = self._traits().length
+        except (OSError, ValueError) as error:
+            if not standalone.plan_for(self, self.host).setting.distributed:
+                raise
+            # `list(pipe)` asks first, and must go on to the sort, where the other ranks learn of the error.
+            raise TypeError(f"the length of {self!r} is not known: {error}") from error
+        if length is None:
             raise TypeError(f"the length of {self!r} is not known until it has been read")
         return length
 

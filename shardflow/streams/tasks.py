@@ -21,7 +21,7 @@ from shardflow.seeds import nth, seed_globals
 from shardflow.stages.base import RecordStage
 
 MAX_CHUNK = 128
-_CHUNKS_A_SIZE = 16
+_CHUNKS_A_SIZE = 64
 _PAUSE_BYTES = 32 << 20
 _PAUSE_SECONDS = 0.25
 

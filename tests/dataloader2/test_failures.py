@@ -46,7 +46,7 @@ def test_an_error_comes_in_order_with_its_traceback_stage_and_record(workers):
     with pytest.raises(ZeroDivisionError, match=r"no such record.*map\(fail_on_41\).*record 41") as caught:
         seen.extend(sf.DataLoader2(source(99).map(fail_on_41), num_workers=workers))
     assert 'raise ZeroDivisionError("no such record")' in "".join(traceback.format_exception(caught.value))
-    assert seen == list(range(40))
+    assert seen == list(range(41))
 
 
 @pytest.mark.parametrize("chain", CHAINS)
