@@ -59,6 +59,11 @@ def _bytes_fetched(name: str) -> Target:
     return Target(f"bytes fetched against the columns' size, {name}", figure, 1.1, ceiling=True)
 
 
+def _round_trips(name: str) -> Target:
+    label = f"round trips in sequence, {name}"
+    return Target(label, lambda results: results[name].median("round_trips"), 9, ceiling=True, unit="")
+
+
 def _memory_over_limit(results: Results) -> float:
     result = results["spilling"]
     limits = sum(pq.read_metadata(file).num_rows for file in result.files) * RECORD_BYTES / 10
@@ -307,7 +312,7 @@ _COSTS = [
             ours("in order", "first_batch_by_index", shuffle=False),
             ours("shuffled", "first_batch_by_index", shuffle=True),
         ],
-        [Target("round trips in sequence", lambda r: r["in order"].median("round_trips"), 9, ceiling=True, unit="")],
+        [_round_trips("in order"), _round_trips("shuffled")],
         remote=True,
         timed=False,
     ),

@@ -18,7 +18,7 @@ from shardflow.storage import Storage
 
 Item = TypeVar("Item")
 
-_FIRST_LOOKAHEAD = 32
+_FIRST_LOOKAHEAD = 16
 _MAX_LOOKAHEAD = 128
 _LOOKAHEAD_FOOTER_BYTES = 8 << 20
 
