@@ -1,6 +1,9 @@
+import multiprocessing
 import os
 
 pytest_plugins = ["tests.support.s3_fixtures"]
 
 # Test processes join one group after another, at which newer torch's flight recorder warns on stderr.
 os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
+# The tests give torch's DataLoader local functions, which Python 3.14's default start method cannot pass on.
+multiprocessing.set_start_method("fork", force=True)

@@ -8,6 +8,7 @@ import contextlib
 import faulthandler
 import gc
 import importlib
+import multiprocessing
 import os
 import signal
 import socket
@@ -134,6 +135,7 @@ def _fork_server():
 def _serve(descriptor):
     for name in _PRELOADED:
         importlib.import_module(name)
+    multiprocessing.set_start_method("fork")  # for torch's DataLoader; from Python 3.14 on it is not the default
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=descriptor)

@@ -1,6 +1,9 @@
 """The class names of torchdata 0.9's pipes."""
 
+from typing import Any
+
 from torch.utils.data import IterDataPipe
+from torch.utils.data.datapipes import iter as torch_pipes
 from torch.utils.data.datapipes.iter import (
     Batcher,
     Collator,
@@ -12,7 +15,6 @@ from torch.utils.data.datapipes.iter import (
     Grouper,
     Mapper,
     Multiplexer,
-    RoutedDecoder,
     Sampler,
     StreamReader,
     UnBatcher,
@@ -72,7 +74,6 @@ __all__ = [
     "Multiplexer",
     "PinMemory",
     "Prefetcher",
-    "RoutedDecoder",
     "Rows2Columnar",
     "SampleMultiplexer",
     "Sampler",
@@ -85,4 +86,8 @@ __all__ = [
     "WebDataset",
     "Zipper",
 ]
-__getattr__ = retired.module_getattr(__name__)
+
+
+def __getattr__(name: str) -> Any:
+    """Also the pipes that only some releases of torch have, such as `RoutedDecoder`."""
+    return getattr(torch_pipes, name) if name in torch_pipes.__all__ else retired.module_getattr(__name__)(name)
