@@ -90,7 +90,7 @@ class Exchange:
             elif parcels:
                 messages[rank] = wire.pack(parcels)
         self._meter.count("bytes_exchanged", sum(parcel.nbytes for parcels in outbox for parcel in parcels))
-        received = []
+        received: list[Parcel] = []
         for rank, message in enumerate(self.peers.exchange(messages)):
             content = wire.decode(message) if len(message) else []
             received += wire.decode(self._windows[rank].view(content)) if isinstance(content, range) else content

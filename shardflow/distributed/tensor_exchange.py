@@ -33,8 +33,8 @@ class TensorExchange:
         """Sends rank r the next `lengths[r]` elements of `sent`, and fills `into` with `due[r]` elements from each."""
         target = _bytes_of(into)
         received = target if into.device.type == self._device.type else torch.empty_like(target, device=self._device)
-        splits = [[count * sent.itemsize for count in counts] for counts in (due, lengths)]
-        dist.all_to_all_single(received, _bytes_of(sent).to(self._device), *splits, group=self._group)
+        incoming, outgoing = ([count * sent.itemsize for count in counts] for counts in (due, lengths))
+        dist.all_to_all_single(received, _bytes_of(sent).to(self._device), incoming, outgoing, group=self._group)
         if received is not target:
             target.copy_(received)
 
