@@ -71,7 +71,11 @@ def from_ipc(buffer: Any) -> pa.Table:
 
 
 def one_batch(table: pa.Table) -> pa.RecordBatch:
-    batches = table.to_batches()
+    return joined(table.to_batches())
+
+
+def joined(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    """`concat_batches`, which would copy a single batch too."""
     return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
 
 

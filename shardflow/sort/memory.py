@@ -2,19 +2,27 @@
 
 import contextlib
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from shardflow.threads import thread_count
+from shardflow.threads import Item, Result, map_ahead, thread_count
 
 _MIN_CHUNK_BYTES = 16 << 10
 _MAX_CHUNK_BYTES = 256 << 20  # far from the 2 GiB that an Arrow array can hold
 _CACHED_BYTES = 8 << 20
+_MAX_BATCH_BYTES = 20 << 20
 _PIECE_BYTES = 32 << 10
+_ORDERING_BYTES = 16  # what ordering a row takes beside the row, as a share of a task's three chunks
 # The working memory in chunks: the rounds of the exchange, and each task's input, keys and output.
 _EXCHANGE_CHUNKS, _TASK_CHUNKS = 6, 3
+
+
+def weight(rows: int, nbytes: int) -> int:
+    """How much of a chunk these rows fill."""
+    return nbytes + _ORDERING_BYTES * rows
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,11 @@ class MemoryPlan:
         """The most that one task takes on: a twelfth of a small limit, and less of a large one, for more threads."""
         wanted = min(self.limit // 12, max(4 * _CACHED_BYTES, self.limit // 96))
         return max(_MIN_CHUNK_BYTES, min(_MAX_CHUNK_BYTES, wanted))
+
+    @property
+    def max_batch_bytes(self) -> int:
+        """A larger block of the input is cut up: gathering its rows would miss the processor's cache."""
+        return min(self.max_chunk_bytes, _MAX_BATCH_BYTES)
 
     @property
     def tasks(self) -> int:
@@ -40,6 +53,10 @@ class MemoryPlan:
     def chunk_bytes(self, total_bytes: int) -> int:
         """Chunks that fit the processor's cache, unless cutting each into a piece for every bucket makes crumbs."""
         return min(self.max_chunk_bytes, max(_CACHED_BYTES, math.isqrt(total_bytes * _PIECE_BYTES)))
+
+    def map(self, work: Callable[[Item], Result], tasks: Iterable[Item]) -> Iterator[Result]:
+        """`map`, on as many threads as the limit has room for."""
+        return map(work, tasks) if self.tasks == 1 else map_ahead(work, tasks, max_tasks=self.tasks - 1)
 
 
 def host_allowance() -> int:

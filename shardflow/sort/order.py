@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from shardflow.block import Indices, expand_runs
+from shardflow.block import Indices
 from shardflow.sort.digits import Digit, KeyColumn, Rows, digits_of
 
 Words = NDArray[np.uint64]
@@ -21,22 +21,6 @@ _MIN_FREE_BITS = 6
 
 def sort_order(columns: Sequence[KeyColumn]) -> Indices:
     """The rows' numbers in key order. Rows that tie keep their order; NaN, then null, come last."""
-    return _order(columns, None)
-
-
-def split_order(columns: Sequence[KeyColumn], splitters: int) -> tuple[Indices, Indices]:
-    """Groups the rows by the last `splitters` of them, which are in key order. Cheaper than `sort_order`.
-
-    Gives the other rows' numbers, and the offsets in them of the `splitters + 1` groups.
-    """
-    records = len(columns[0].values) - splitters
-    order = _order(columns, records)
-    is_record = order < records
-    cuts = np.flatnonzero(~is_record) - np.arange(splitters)
-    return order[is_record], np.concatenate([[0], cuts, [records]])
-
-
-def _order(columns: Sequence[KeyColumn], first_splitter: int | None) -> Indices:
     count = len(columns[0].values)
     order = None
     bits = _Bits(chain.from_iterable(map(digits_of, columns)))
@@ -59,7 +43,7 @@ def _order(columns: Sequence[KeyColumn], first_splitter: int | None) -> Indices:
         if bits.spent:
             break
         words >>= index_bits
-        tied = _ties(words) if first_splitter is None else _ties_with(words, ordered >= first_splitter)
+        tied = _ties(words)
         count = len(tied)
         rows, places = ordered[tied], tied if isinstance(places, slice) else places[tied]
         groups = _number_groups(words[tied])
@@ -117,13 +101,6 @@ def _ties(words: Words) -> Indices:
     tied[1:] = same
     tied[:-1] |= same
     return np.flatnonzero(tied)
-
-
-def _ties_with(words: Words, marked: NDArray[np.bool_]) -> Indices:
-    wanted = np.unique(words[marked])
-    starts = np.searchsorted(words, wanted)
-    sizes = np.searchsorted(words, wanted, "right") - starts
-    return expand_runs(starts[sizes > 1], sizes[sizes > 1])
 
 
 def _number_groups(words: Words) -> Words:

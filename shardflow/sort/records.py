@@ -5,11 +5,8 @@ import os
 import socket
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
 
-import numpy as np
 import pyarrow as pa
 
 from shardflow.block import Block
@@ -19,12 +16,12 @@ from shardflow.errors import PeerError
 from shardflow.meter import Meter
 from shardflow.sort.cache import SortCache
 from shardflow.sort.forms import PICKLES
+from shardflow.sort.intake import Census, Intake
 from shardflow.sort.memory import MemoryPlan, host_allowance
 from shardflow.sort.options import SortOptions
 from shardflow.sort.result import Sorted
-from shardflow.sort.rows import RowType, common_type, convert, to_rows
-from shardflow.sort.sizes import bytes_between
-from shardflow.sort.sorter import SampleSorter, weight_of
+from shardflow.sort.rows import common_type
+from shardflow.sort.sorter import SampleSorter
 from shardflow.sort.splitters import deal_contiguous, deal_interleaved
 from shardflow.sort.store import Budget, Held, Shelf, Turnover
 
@@ -48,8 +45,8 @@ def sort_records(
         os.makedirs(folder, exist_ok=True)  # a bad path should fail now, not after hours of reading
     scratch = os.fspath(options.scratch or tempfile.gettempdir())
     new_shelf = partial(Shelf, Budget(memory.resting_bytes), Turnover(memory.limit // 2), scratch, meter)
-    intake = _Intake()
-    intake.read(blocks, options, memory, new_shelf(), peers)
+    intake = Intake(memory, peers)
+    intake.read(blocks, options, new_shelf())
     if intake.census.weight > memory.resting_bytes:
         pa.default_memory_pool().release_unused()  # the reader's buffers, in sizes that the sort would not use again
     with meter.timed("global_sort"):
@@ -72,62 +69,8 @@ def _agree(options: SortOptions, shares: int, identity: str | None, peers: Peers
     return MemoryPlan(min(peers.gather(options.memory_limit or host_allowance() // neighbours)))
 
 
-@dataclass
-class _Census:
-    """What a rank has read, as the others need to know it."""
-
-    types: list[RowType] = field(default_factory=list)
-    rows: int = 0
-    weight: int = 0
-    record_bytes: int = 0
-    key_bytes: int = 0
-    may_repeat_positions: bool = False
-
-
-class _Intake:
-    """This rank's records as they came, each batch with its own type."""
-
-    def __init__(self) -> None:
-        self.census = _Census()
-        self._held: list[tuple[RowType, Held]] = []
-
-    def read(
-        self, blocks: Iterable[Block], options: SortOptions, memory: MemoryPlan, shelf: Shelf, peers: Peers
-    ) -> None:
-        census, ranges = self.census, []
-        for row_type, batch in to_rows(blocks, options, memory.max_chunk_bytes):
-            peers.check()
-            if row_type not in census.types:
-                census.types.append(row_type)
-            self._held.append((census.types[census.types.index(row_type)], shelf.keep(batch)))
-            positions = batch.columns[-1].to_numpy()
-            ranges.append((positions[0], positions[-1]))
-            census.may_repeat_positions |= not np.all(positions[:-1] < positions[1:])
-            census.rows += len(batch)
-            census.record_bytes += int(
-                bytes_between(row_type.record_batch(batch).columns, np.array([0, len(batch)]))[0]
-            )
-            census.key_bytes += row_type.key_batch(batch).nbytes
-        census.may_repeat_positions |= any(before[1] >= after[0] for before, after in pairwise(sorted(ranges)))
-        census.weight = weight_of(held for _, held in self._held)
-
-    def hand_over(self, target: RowType, shelf: Shelf) -> list[Held]:
-        """All the batches, in the type that the ranks agreed on."""
-        converted, number = [], 0
-        self._held.reverse()
-        while self._held:
-            source, held = self._held.pop()
-            if source != target:
-                batch = convert(held.load(), source, target, number)
-                del held
-                held = shelf.keep(batch)
-            converted.append(held)
-            number += held.rows
-        return converted
-
-
 def _sort(
-    intake: _Intake,
+    intake: Intake,
     options: SortOptions,
     memory: MemoryPlan,
     new_shelf: Callable[[], Shelf],
@@ -135,7 +78,7 @@ def _sort(
     shares: int,
     meter: Meter,
 ) -> Sorted:
-    censuses: list[_Census] = peers.gather(intake.census)
+    censuses: list[Census] = peers.gather(intake.census)
     total, weight = sum(census.rows for census in censuses), sum(census.weight for census in censuses)
     pieces: dict[int, dict[int, Held]] = {share: {} for share in range(peers.rank, shares, peers.size)}
     if not total:
@@ -154,7 +97,7 @@ def _sort(
         new_shelf=new_shelf,
     )
     deal = partial(deal_contiguous if options.layout == "contiguous" else deal_interleaved, total=total, shares=shares)
-    for share, start, piece in sorter.sort(intake.hand_over(row_type, new_shelf()), total, weight, deal):
+    for share, start, piece in sorter.sort(*intake.hand_over(row_type, new_shelf()), total, weight, deal):
         pieces[share][start] = piece
     # Rounded, since a pickle's size can vary with the way its record took.
     record_bytes = 1 << round(math.log2(max(1, sum(census.record_bytes for census in censuses) / total)))

@@ -9,6 +9,7 @@ from itertools import accumulate
 import numpy as np
 import pyarrow as pa
 
+from shardflow import arrow
 from shardflow.block import Block, offsets_of
 from shardflow.gather import take_rows
 from shardflow.sort.forms import Form
@@ -124,7 +125,7 @@ class _Share(Source):
             else:
                 batch = piece.read(partial(_select, columns, self._starts[number], spans))
             slices[number] = map(batch.slice, accumulate(map(len, spans), initial=0), map(len, spans))
-        batch = _joined([next(slices[number]) for number, _ in parts])
+        batch = arrow.joined([next(slices[number]) for number, _ in parts])
         return self._form.block(batch.columns, _positions([span for _, span in parts]), names)
 
 
@@ -133,12 +134,8 @@ def _select(columns: list[int] | None, first: int, spans: list[range], batch: pa
         batch = batch.select(columns)
     is_worth_slicing = len(spans) == 1 or sum(map(len, spans)) >= _MIN_SLICE_ROWS * len(spans)
     if is_worth_slicing and all(span.step == 1 for span in spans):
-        return _joined([batch.slice(span.start - first, len(span)) for span in spans])
+        return arrow.joined([batch.slice(span.start - first, len(span)) for span in spans])
     return take_rows(batch, _positions(spans) - first)
-
-
-def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
 
 
 def _positions(spans: list[range]) -> np.ndarray:

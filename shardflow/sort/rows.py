@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from shardflow import arrow
-from shardflow.block import Block, Columns, concat
+from shardflow.block import Block, Columns, Indices, concat
+from shardflow.gather import take_rows
 from shardflow.sort.digits import KeyColumn, has_digits
 from shardflow.sort.forms import PICKLES, Form, Keyed, flatten, storable
 from shardflow.sort.options import SortOptions
+from shardflow.sort.order import sort_order
 from shardflow.sort.pickled import pickle_all
 from shardflow.sort.python_keys import plain_keys, typed_column
 
@@ -36,12 +38,15 @@ class RowType:
     def key_batch(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         return batch.select([key.column for key in self.keys])
 
-    def key_columns(self, key_batch: pa.RecordBatch) -> list[KeyColumn]:
-        pairs = zip(key_batch.columns, self.keys, strict=True)
-        return [KeyColumn(values, key.descending, key.kind is None) for values, key in pairs]
-
     def record_batch(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         return batch.select(range(len(self.form.schema)))
+
+    def order(self, key_batch: pa.RecordBatch) -> Indices:
+        pairs = zip(key_batch.columns, self.keys, strict=True)
+        return sort_order([KeyColumn(values, key.descending, key.kind is None) for values, key in pairs])
+
+    def sorted(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return take_rows(batch, self.order(self.key_batch(batch)))
 
 
 def to_rows(blocks: Iterable[Block], options: SortOptions, max_bytes: int) -> Iterator[tuple[RowType, pa.RecordBatch]]:

@@ -1,31 +1,30 @@
-"""The sample sort: split rows into buckets that fit in memory, send each to one rank, and sort it there."""
+"""The sample sort: cut sorted runs into buckets that fit in memory, send each to one rank, and merge it there."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from shardflow import arrow
 from shardflow.block import Indices, offsets_of
 from shardflow.distributed.exchange import Exchange, Parcel
 from shardflow.distributed.peers import Peers
 from shardflow.gather import take_rows
 from shardflow.meter import Meter
-from shardflow.sort.memory import MemoryPlan
-from shardflow.sort.order import sort_order, split_order
+from shardflow.sort.cuts import cuts_of
+from shardflow.sort.memory import MemoryPlan, weight
 from shardflow.sort.rows import RowType
 from shardflow.sort.sizes import bytes_between
 from shardflow.sort.splitters import MAX_SAMPLES, SAMPLES_PER_BUCKET, sample_rows, splitter_places
 from shardflow.sort.store import Deferred, Held, InMemory, Shelf
-from shardflow.threads import map_ahead
 
 Deal = Callable[[int, int], Iterable[tuple[int, int, slice]]]
 
-_ORDERING_BYTES = 16  # what ordering a row takes beside the row, as a share of a task's three chunks
 _MIN_PIECE_BYTES = 8 << 10
 _MIN_SPILL_BYTES = 32 << 10
 _MIN_FAN_OUT = 8
@@ -38,7 +37,7 @@ def rows_of(held: Iterable[Held]) -> int:
 
 
 def weight_of(held: Iterable[Held]) -> int:
-    return sum(part.nbytes + _ORDERING_BYTES * part.rows for part in held)
+    return sum(weight(part.rows, part.nbytes) for part in held)
 
 
 @dataclass(frozen=True)
@@ -53,13 +52,16 @@ class SampleSorter:
     exchange: Exchange
     new_shelf: Callable[[], Shelf]
 
-    def sort(self, held: list[Held], total: int, weight: int, deal: Deal) -> Iterator[tuple[int, int, Held]]:
-        """This rank's pieces of the result, each with its share and its start there. Collective; it empties `held`.
+    def sort(
+        self, runs: list[Held], loose: list[Held], total: int, weight: int, deal: Deal
+    ) -> Iterator[tuple[int, int, Held]]:
+        """This rank's pieces of the result, each with its share and its start there. Collective; it empties the lists.
 
-        `total` and `weight` are the rows and the `weight_of` of all ranks. `deal` cuts a sorted range into shares.
+        `runs` are sorted already. `total` and `weight` are the rows and the `weight_of` of all ranks. `deal` cuts a
+        sorted range into shares.
         """
         peers, shelf = self.exchange.peers, self.new_shelf()
-        buckets = self._distribute(held, total, weight)
+        buckets = self._distribute(runs, loose, total, weight)
         first = sum(peers.gather(sum(map(rows_of, buckets)))[: peers.rank])
         # Comparing Python objects can fail, and all ranks must hear of that before any delivers a record.
         may_defer = all(key.kind is not None for key in self.row_type.keys)
@@ -77,7 +79,7 @@ class SampleSorter:
             for sender, _, (share, start, batch) in parcels:
                 yield share, start, shelf.keep(batch if sender == peers.rank else pa.concat_batches([batch]))
 
-    def _distribute(self, held: list[Held], total: int, weight: int) -> deque[list[Held]]:
+    def _distribute(self, runs: list[Held], loose: list[Held], total: int, weight: int) -> deque[list[Held]]:
         """Sends every row to the rank that owns its bucket, and gives this rank's buckets in key order."""
         ranks = self.exchange.peers.size
         samples = max(2, min(MAX_SAMPLES, self.memory.max_chunk_bytes // self.key_bytes, total // 4))
@@ -87,12 +89,12 @@ class SampleSorter:
         per_rank = min(most, -(-weight // (ranks * self.chunk_bytes)))
         buckets: list[list[Held]] = [[] for _ in range(per_rank)]
         if ranks * per_rank == 1:
-            buckets[0] += held
-            held.clear()
+            buckets[0] += _drained([runs, loose])
             return deque(buckets)
-        splitters = self._splitters(held, total, min(samples, SAMPLES_PER_BUCKET * ranks * per_rank), ranks * per_rank)
+        samples = min(samples, SAMPLES_PER_BUCKET * ranks * per_rank)
+        splitters = self._splitters(runs + loose, total, samples, ranks * per_rank)
         shelf = self.new_shelf()
-        for parcels in self._rounds(partial(self._split_chunk, splitters, per_rank), self._chunks(held)):
+        for parcels in self._rounds(partial(self._split_chunk, splitters, per_rank), self._chunks(runs, loose)):
             for bucket, piece in self._pieces(parcels, shelf):
                 buckets[bucket].append(piece)
         return deque(buckets)
@@ -109,39 +111,38 @@ class SampleSorter:
         ]
         gathered = peers.gather(pa.concat_batches(own) if own else None)
         keys = pa.concat_batches([batch for batch in gathered if batch is not None])
-        return take_rows(keys, sort_order(self.row_type.key_columns(keys))[splitter_places(len(keys), buckets)])
+        return take_rows(keys, self.row_type.order(keys)[splitter_places(len(keys), buckets)])
 
     def _keys_at(self, rows: Indices, batch: pa.RecordBatch) -> pa.RecordBatch:
         return take_rows(self.row_type.key_batch(batch), rows)
 
-    def _chunks(self, held: list[Held]) -> Iterator[list[Held]]:
+    def _chunks(self, runs: list[Held], loose: list[Held]) -> Iterator[tuple[list[Held], bool]]:
+        """A task's rows, and whether they are sorted."""
         # In random order, or ranks with input that is sorted already would all send to the same rank at once.
-        np.random.default_rng(self.exchange.peers.rank).shuffle(held)
-        while held:
-            chunk = [held.pop()]
+        for held in runs, loose:
+            np.random.default_rng(self.exchange.peers.rank).shuffle(held)
+        while runs:
+            yield [runs.pop()], True
+        while loose:
+            chunk = [loose.pop()]
             room = self.chunk_bytes - weight_of(chunk)
-            while held and (room := room - weight_of(held[-1:])) >= 0:
-                chunk.append(held.pop())
-            yield chunk
+            while loose and (room := room - weight_of(loose[-1:])) >= 0:
+                chunk.append(loose.pop())
+            yield chunk, False
 
-    def _split_chunk(self, splitters: pa.RecordBatch, per_rank: int, chunk: list[Held]) -> list[Parcel]:
-        # More than one for a large block of the input.
-        parts = max(1, min(rows_of(chunk), round(weight_of(chunk) / self.chunk_bytes)))
-        whole = _joined(chunk)
+    def _split_chunk(self, splitters: pa.RecordBatch, per_rank: int, task: tuple[list[Held], bool]) -> list[Parcel]:
+        chunk, is_sorted = task
+        run = _joined(chunk) if is_sorted else self.row_type.sorted(_joined(chunk))
         chunk.clear()
+        all_cuts = cuts_of(self.row_type, run, splitters)
         parcels = []
-        for start, stop in pairwise(len(whole) * part // parts for part in range(parts + 1)):
-            # Copying in order and gathering from the processor's cache is quicker than gathering from memory.
-            batch = whole if parts == 1 else pa.concat_batches([whole.slice(start, stop - start)])
-            keys = pa.concat_batches([self.row_type.key_batch(batch), splitters])
-            order, all_cuts = split_order(self.row_type.key_columns(keys), len(splitters))
-            del keys
-            for rank in range(self.exchange.peers.size):
-                cuts = all_cuts[rank * per_rank : (rank + 1) * per_rank + 1]
-                if cuts[0] < cuts[-1]:
-                    rows, cuts = take_rows(batch, order[cuts[0] : cuts[-1]]), cuts - cuts[0]
-                    sizes = bytes_between(rows.columns, cuts)
-                    parcels.append(Parcel(rank, int(sizes.sum()), (rows, cuts, sizes)))
+        for rank in range(self.exchange.peers.size):
+            cuts = all_cuts[rank * per_rank : (rank + 1) * per_rank + 1]
+            if count := int(cuts[-1] - cuts[0]):
+                # A slice would keep the whole run in memory, and take all of it along to another rank.
+                rows = run if count == len(run) else pa.concat_batches([run.slice(cuts[0], count)])
+                sizes = bytes_between(rows.columns, cuts - cuts[0])
+                parcels.append(Parcel(rank, int(sizes.sum()), (rows, cuts - cuts[0], sizes)))
         return parcels
 
     def _pieces(self, parcels: list[Parcel], shelf: Shelf) -> Iterator[tuple[int, Held]]:
@@ -171,7 +172,7 @@ class SampleSorter:
             rows, weight = rows_of(bucket), weight_of(bucket)
             if rows > 1 and weight > 1.5 * self.memory.max_chunk_bytes:
                 self.exchange.peers.check()
-                smaller = alone._distribute(bucket, rows, weight)
+                smaller = alone._distribute([], bucket, rows, weight)
                 if max(map(rows_of, smaller)) < rows:
                     buckets.extendleft(reversed(smaller))
                 else:  # only keys whose `<` contradicts itself cannot be split
@@ -190,11 +191,7 @@ class SampleSorter:
         return parcels
 
     def _rounds(self, work: Callable[[Any], list[Parcel]], tasks: Iterable[Any]) -> Iterator[list[Parcel]]:
-        if self.memory.tasks == 1:
-            results: Iterator[list[Parcel]] = map(work, tasks)
-        else:
-            results = map_ahead(work, tasks, max_tasks=self.memory.tasks - 1)
-        return self.exchange.rounds(_drained(results), int(_ROUND_CHUNKS * self.chunk_bytes))
+        return self.exchange.rounds(_drained(self.memory.map(work, tasks)), int(_ROUND_CHUNKS * self.chunk_bytes))
 
 
 def _drained(queues: Iterable[Any]) -> Iterator[Any]:
@@ -205,12 +202,12 @@ def _drained(queues: Iterable[Any]) -> Iterator[Any]:
 
 
 def _joined(held: list[Held]) -> pa.RecordBatch:
-    return held[0].load() if len(held) == 1 else pa.concat_batches([part.load() for part in held])
+    return arrow.joined([part.load() for part in held])
 
 
 def _records_and_order(row_type: RowType, bucket: list[Held]) -> tuple[pa.RecordBatch, Indices]:
     batch = _joined(bucket)
-    return row_type.record_batch(batch), sort_order(row_type.key_columns(row_type.key_batch(batch)))
+    return row_type.record_batch(batch), row_type.order(row_type.key_batch(batch))
 
 
 def _sorted_records(row_type: RowType, bucket: list[Held]) -> pa.RecordBatch:

@@ -1,0 +1,108 @@
+"""The first step of the sort: a rank's records, kept as sorted runs, and what the other ranks must know of them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardflow import arrow
+from shardflow.block import Block
+from shardflow.distributed.peers import Peers
+from shardflow.sort.memory import MemoryPlan, weight
+from shardflow.sort.options import SortOptions
+from shardflow.sort.rows import RowType, convert, to_rows
+from shardflow.sort.sizes import bytes_between
+from shardflow.sort.store import Held, Shelf
+
+
+@dataclass
+class Census:
+    types: list[RowType] = field(default_factory=list)
+    rows: int = 0
+    weight: int = 0
+    record_bytes: int = 0
+    key_bytes: int = 0
+    may_repeat_positions: bool = False
+
+
+class _Group(NamedTuple):
+    """Batches of one type. Enough of them make a run; fewer are left as they are, since they may be all there is."""
+
+    row_type: RowType
+    batches: list[pa.RecordBatch]
+    is_run: bool
+
+
+class Intake:
+    """Rows are sorted as they come, while they are in the processor's cache, and the reader can reuse its buffers."""
+
+    def __init__(self, memory: MemoryPlan, peers: Peers) -> None:
+        self.census = Census()
+        self._memory, self._peers = memory, peers
+        self._held: list[tuple[RowType, Held, bool]] = []
+
+    def read(self, blocks: Iterable[Block], options: SortOptions, shelf: Shelf) -> None:
+        batches = self._counted(to_rows(blocks, options, self._memory.max_batch_bytes))
+        for row_type, ready, is_run in self._memory.map(_sorted_if_run, self._groups(batches)):
+            while ready:
+                self._held.append((row_type, shelf.keep(ready.pop(0)), is_run))
+
+    def _counted(self, batches: Iterable[tuple[RowType, pa.RecordBatch]]) -> Iterator[tuple[RowType, pa.RecordBatch]]:
+        census, ranges = self.census, []
+        for row_type, batch in batches:
+            self._peers.check()
+            if row_type not in census.types:
+                census.types.append(row_type)
+            positions = batch.columns[-1].to_numpy()
+            ranges.append((positions[0], positions[-1]))
+            census.may_repeat_positions |= not np.all(positions[:-1] < positions[1:])
+            census.rows += len(batch)
+            census.weight += weight(len(batch), batch.nbytes)
+            whole = np.array([0, len(batch)])
+            census.record_bytes += int(bytes_between(row_type.record_batch(batch).columns, whole)[0])
+            census.key_bytes += row_type.key_batch(batch).nbytes
+            yield census.types[census.types.index(row_type)], batch
+        census.may_repeat_positions |= any(before[1] >= after[0] for before, after in pairwise(sorted(ranges)))
+
+    def _groups(self, batches: Iterable[tuple[RowType, pa.RecordBatch]]) -> Iterator[_Group]:
+        group, filled = None, 0
+        for row_type, batch in batches:
+            size = weight(len(batch), batch.nbytes)
+            if group and (group.row_type is not row_type or filled + size > self._memory.max_chunk_bytes):
+                yield group._replace(is_run=group.row_type is row_type)
+                group, filled = None, 0
+            group = group or _Group(row_type, [], False)
+            group.batches.append(batch)
+            filled += size
+            if filled >= self._memory.chunk_bytes(self.census.weight * self._peers.size):
+                yield group._replace(is_run=True)
+                group, filled = None, 0
+        if group:
+            yield group
+
+    def hand_over(self, target: RowType, shelf: Shelf) -> tuple[list[Held], list[Held]]:
+        """The sorted runs and the other batches, in the type that the ranks agreed on."""
+        runs: list[Held] = []
+        loose: list[Held] = []
+        number = 0
+        self._held.reverse()
+        while self._held:
+            source, held, is_run = self._held.pop()
+            if source != target:
+                batch = convert(held.load(), source, target, number)
+                del held
+                held = shelf.keep(batch)
+            (runs if is_run else loose).append(held)
+            number += held.rows
+        return runs, loose
+
+
+def _sorted_if_run(group: _Group) -> _Group:
+    if group.is_run:
+        whole = arrow.joined(group.batches)
+        group.batches.clear()
+        group.batches.append(group.row_type.sorted(whole))
+    return group
