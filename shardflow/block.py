@@ -17,6 +17,7 @@ from torch.utils.data import DataChunk
 
 from shardflow import arrow
 from shardflow.gather import take_in_threads, take_table
+from shardflow.threads import cpu_pool
 
 Indices: TypeAlias = NDArray[np.int64]
 _THREADED_ROWS = 20_000
@@ -58,13 +59,20 @@ class Block(ABC):
             items += block.records()
         return Objects(items, joined_positions(blocks))
 
+    def rows_in(self, nbytes: int) -> int:
+        """About how many records like these take up `nbytes`; at least one."""
+        return 1 + nbytes * len(self) // (self.nbytes + 1)
+
     def compact(self) -> Self:
         """The same records, in few and large buffers."""
         return self
 
-    def permuted(self, order: Indices) -> Self:
-        """`take` of every record of a large block. It may wait on the thread pool, so it must not run in it."""
-        return self.compact().take(order)
+    def permuted(self, order: Indices, size: int) -> list[Self]:
+        """`take` of every record, as blocks of `size`. It may wait on the thread pool, so it must not run in it."""
+        return self.compact().take(order).split(size)
+
+    def split(self, size: int) -> list[Self]:
+        return [self.slice(start, min(len(self), start + size)) for start in range(0, len(self), size)]
 
     def placed(self, positions: Indices | None) -> Self:
         """The same records with other positions."""
@@ -109,11 +117,13 @@ class Objects(Block):
 
 
 class Columns(Block):
-    """Dict records held as Arrow columns."""
+    """Dict records held as Arrow columns. Those that `are_own` share no row with another block, so whoever consumes
+    them may write to their numbers."""
 
-    def __init__(self, table: pa.Table, positions: Indices | None = None) -> None:
+    def __init__(self, table: pa.Table, positions: Indices | None = None, *, are_own: bool = False) -> None:
         self.table = table
         self.positions = positions
+        self.are_own = are_own
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -126,7 +136,8 @@ class Columns(Block):
         return arrow.to_records(self.table)
 
     def slice(self, start: int, stop: int) -> Self:
-        return type(self)(self.table.slice(start, stop - start), self.positions_at(slice(start, stop)))
+        table = self.table.slice(start, stop - start)
+        return type(self)(table, self.positions_at(slice(start, stop)), are_own=self.are_own)
 
     def take(self, indices: Indices) -> Self:
         return type(self)(take_table(self.table, indices), self.positions_at(indices))
@@ -136,15 +147,20 @@ class Columns(Block):
         schema = blocks[0].table.schema
         if not (len(schema) and all(block.table.schema.equals(schema) for block in blocks)):
             return super().join(blocks)
-        return cls(pa.concat_tables([block.table for block in blocks]), joined_positions(blocks))
+        table = pa.concat_tables([block.table for block in blocks])
+        return cls(table, joined_positions(blocks), are_own=all(block.are_own for block in blocks))
 
     def compact(self) -> Self:
         return type(self)(self.table.combine_chunks(), self.positions)
 
-    def permuted(self, order: Indices) -> Self:
+    def permuted(self, order: Indices, size: int) -> list[Self]:
         # A whole column at a time stays in the cache; some rows of every column at a time would not.
-        take = take_in_threads if len(self) >= _THREADED_ROWS and self.table.num_columns > 1 else take_table
-        return type(self)(take(self.table, order), self.positions_at(order))
+        if len(self) < _THREADED_ROWS or self.table.num_columns <= 1:
+            table, positions = take_table(self.table, order, size), self.positions_at(order)
+        else:
+            placing = cpu_pool().submit(self.positions_at, order)
+            table, positions = take_in_threads(self.table, order, size), placing.result()
+        return type(self)(table, positions, are_own=True).split(size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrow's own pickle of a slice carries the whole parent.

@@ -14,19 +14,30 @@ _MAX_ARRAY_BYTES = 2**31 - 1  # a binary, string or list array has 32-bit offset
 TEXT_OFFSETS = {pa.string().id: "i4", pa.binary().id: "i4", pa.large_string().id: "i8", pa.large_binary().id: "i8"}
 
 
-def take_table(table: pa.Table, indices: NDArray[np.int64]) -> pa.Table:
-    """`table.take` for indices known to be in range, also where a column is past Arrow's 2 GiB an array."""
+def take_table(table: pa.Table, indices: NDArray[np.int64], chunk_rows: int | None = None) -> pa.Table:
+    """`table.take` for indices known to be in range, also where a column is past Arrow's 2 GiB an array.
+
+    Columns of numbers come in chunks of `chunk_rows`, each in memory of its own.
+    """
     if not table.num_columns:
         return pa.table({"": indices}).select([])
+    wanted = pa.array(indices)
+    if chunk_rows:
+        wanted = pa.chunked_array(wanted[start : start + chunk_rows] for start in range(0, len(wanted), chunk_rows))
     if all(map(is_number, table.schema.types)):  # one call for all, however many they are
-        return pc.take(table, indices, boundscheck=False)
-    return pa.Table.from_arrays([_take_column(column, indices) for column in table.columns], schema=table.schema)
+        return pc.take(table, wanted, boundscheck=False)
+    columns = [
+        pc.take(column, wanted, boundscheck=False) if is_number(column.type) else _take_column(column, indices)
+        for column in table.columns
+    ]
+    return pa.Table.from_arrays(columns, schema=table.schema)
 
 
-def take_in_threads(table: pa.Table, indices: NDArray[np.int64]) -> pa.Table:
+def take_in_threads(table: pa.Table, indices: NDArray[np.int64], chunk_rows: int) -> pa.Table:
     """`take_table` in the thread pool, in few tasks: each must win the GIL back from a busy trainer."""
     groups = np.array_split(np.arange(table.num_columns), max(1, min(table.num_columns, 2 * thread_count())))
-    parts = cpu_pool().map(take_table, [table.select(group.tolist()) for group in groups], repeat(indices))
+    tables = [table.select(group.tolist()) for group in groups]
+    parts = cpu_pool().map(take_table, tables, repeat(indices), repeat(chunk_rows))
     return pa.Table.from_arrays([column for part in parts for column in part.columns], schema=table.schema)
 
 

@@ -14,6 +14,7 @@ from shardflow.block import Indices
 _GOLDEN = 0x9E3779B97F4A7C15
 _MAX_TABLED = 1 << 22
 _FEISTEL_ROUNDS = 6
+_CACHED_KEYS = 1 << 15
 
 
 def digest(*parts: Any) -> str:
@@ -32,11 +33,14 @@ def nth(seed: int, number: int) -> int:
 
 def scramble(seed: int, counters: NDArray[np.integer]) -> NDArray[np.uint64]:
     """A random 64-bit number for each counter (SplitMix64), with no state to carry from one call to the next."""
-    bits = counters.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(seed)
+    bits = counters.astype(np.uint64)
+    bits *= np.uint64(_GOLDEN)
+    bits += np.uint64(seed)
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(factor)
-    return bits ^ (bits >> np.uint64(31))
+    bits ^= bits >> np.uint64(31)
+    return bits
 
 
 def uniform(seed: int, counters: NDArray[np.integer]) -> NDArray[np.float64]:
@@ -47,10 +51,13 @@ def permutation(seed: int, count: int) -> Indices:
     """A random order of `range(count)`. Two counts with one seed order their common numbers alike."""
     # Sorting numbers that carry their index is several times faster than argsort or Fisher-Yates.
     index_mask = np.uint64((1 << count.bit_length()) - 1)
-    indices = np.arange(count, dtype=np.uint64)
-    keys = scramble(seed, indices) & ~index_mask | indices
+    keys = np.arange(count, dtype=np.uint64)
+    for start in range(0, count, _CACHED_KEYS):
+        part = keys[start : start + _CACHED_KEYS]
+        part |= scramble(seed, part) & ~index_mask
     keys.sort()
-    return (keys & index_mask).view(np.int64)
+    keys &= index_mask
+    return keys.view(np.int64)
 
 
 class Permutation:

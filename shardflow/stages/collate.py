@@ -12,17 +12,26 @@ import torch
 from torch.utils.data import default_collate
 
 from shardflow import arrow, wire
-from shardflow.block import Batches, Block, Columns, Objects, offsets_of
+from shardflow.block import Batches, Block, Columns, Indices, Objects, offsets_of
 from shardflow.collector import collector_paused
 from shardflow.stages.base import RecordStage
 
 FORMATS = ("torch", "numpy", "arrow")
-Cuts: TypeAlias = list[tuple[int, int]]
 Collated: TypeAlias = tuple[list[Any], list[Any] | None]
 """One column's value in each batch and, if it was padded, its mask in each."""
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
+_DTYPES = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, "bBhHiIqQefd")}
+_MAX_CHUNKS = 2
 _ROW_COPY_WIDTH = 128  # from here on, copying row by row beats assigning through the mask
+
+
+class Cuts:
+    """Where a block's batches start and stop."""
+
+    def __init__(self, offsets: list[int]) -> None:
+        self.pairs = list(pairwise(offsets))
+        self.sizes = [stop - start for start, stop in self.pairs]
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,21 +55,43 @@ class Collate(RecordStage):
     @collector_paused()
     def apply_whole(self, block: Block) -> Block:
         if isinstance(block, Batches) and isinstance(block.members, Columns):
-            batches = self._table(block.members.table, list(pairwise(block.offsets.tolist())))
+            batches = self._batches(block.members, block.offsets)
         else:
             batches = list(map(self._python_batch, block.records()))
         return Objects(batches, block.positions)
 
-    def _table(self, table: pa.Table, cuts: Cuts) -> list[Any]:
+    def _batches(self, members: Columns, offsets: Indices) -> list[Any]:
+        """Numbers that are the block's own become tensors where they lie, but for batches that span two chunks."""
+        table = members.table
+        if not members.are_own or self.format == "arrow" or table[0].num_chunks > _MAX_CHUNKS:
+            return self._table(table, Cuts(offsets.tolist()))
+        ends = offsets_of(list(map(len, table[0].chunks)))
+        edges = np.union1d(offsets.searchsorted(ends), offsets.searchsorted(ends, "right") - 1)
+        batches = []
+        for first, last in pairwise(edges.tolist()):
+            part = table.slice(offsets[first], offsets[last] - offsets[first])
+            batches += self._table(part, Cuts((offsets[first : last + 1] - offsets[first]).tolist()), in_place=True)
+        return batches
+
+    def _table(self, table: pa.Table, cuts: Cuts, *, in_place: bool = False) -> list[Any]:
         names = table.column_names
         self._check_names(names)
         if self.format == "arrow":
             if self.fill_null is not None:
                 table = pa.table(list(map(self._filled, names, table.columns)), names)
-            return [arrow.one_batch(table.slice(start, stop - start)) for start, stop in cuts]
-        return _as_dicts(
-            dict(zip(names, map(self._column, names, table.columns, repeat(cuts)), strict=True)), len(cuts)
-        )
+            return [arrow.one_batch(table.slice(start, stop - start)) for start, stop in cuts.pairs]
+        collated: dict[str, Any] = dict.fromkeys(names)
+        columns = table.columns
+        plain = [number for number, column in enumerate(columns) if column.type.id in _DTYPES and not column.null_count]
+        if plain:  # one copy for all of them, which lets go of the GIL once
+            chunks = table.select(plain).to_batches()
+            numbers = arrow.joined(chunks) if in_place else pa.concat_batches(chunks)
+            for number, array in zip(plain, numbers.columns, strict=True):
+                values = np.frombuffer(array.buffers()[1], _DTYPES[array.type.id])[array.offset :][: len(array)]
+                collated[names[number]] = self._split(values, cuts), None
+        for name, column in zip(names, columns, strict=True):
+            collated[name] = collated[name] or self._column(name, column, cuts)
+        return _as_dicts(collated, len(cuts.sizes))
 
     def _check_names(self, names: Any) -> None:
         for argument, setting in ("pad", self.pad), ("fill_null", self.fill_null):
@@ -73,17 +104,19 @@ class Collate(RecordStage):
             return self._column(name, column.cast(kind.value_type), cuts)
         if pa.types.is_struct(kind) and not (column.null_count and _setting(self.fill_null, name) is None):
             fields = zip(kind, column.flatten(), strict=True)
-            return _as_dicts({field.name: self._column(name, part, cuts) for field, part in fields}, len(cuts)), None
+            return _as_dicts({field.name: self._column(name, part, cuts) for field, part in fields}, len(cuts.sizes)), None
         if arrow.is_list(kind) and _is_tensor_type(kind.value_type):
             return self._lists(name, column, cuts)
         if _is_tensor_type(kind) or pa.types.is_struct(kind):
-            values = self._numbers(name, column)
-            if self.format == "numpy":
-                return [values[start:stop] for start, stop in cuts], None
-            # "Unsafe" parts are no views to autograd, so changing one batch in place cannot spoil another's gradient.
-            return list(torch.from_numpy(values).unsafe_split_with_sizes([stop - start for start, stop in cuts])), None
+            return self._split(self._numbers(name, column), cuts), None
         items = arrow.to_values(self._filled(name, column))
-        return [items[start:stop] for start, stop in cuts], None
+        return [items[start:stop] for start, stop in cuts.pairs], None
+
+    def _split(self, values: np.ndarray, cuts: Cuts) -> list[Any]:
+        if self.format == "numpy":
+            return [values[start:stop] for start, stop in cuts.pairs]
+        # "Unsafe" parts are no views to autograd, so changing one batch in place cannot spoil another's gradient.
+        return list(torch.from_numpy(values).unsafe_split_with_sizes(cuts.sizes))
 
     def _wrapped(self, arrays: list[np.ndarray]) -> list[Any]:
         return list(map(torch.from_numpy, arrays)) if self.format == "torch" else arrays
@@ -131,7 +164,7 @@ class Collate(RecordStage):
         pad, offsets = _setting(self.pad, name), offsets_of(lengths).tolist()
         pad = pad if pad is None else _fitted(pad, values.dtype, "pad", name)
         arrays, masks = [], []
-        for start, stop in cuts:
+        for start, stop in cuts.pairs:
             flat, width = values[offsets[start] : offsets[stop]], int(lengths[start:stop].max())
             shape = (stop - start, width, *values.shape[1:])
             if len(flat) == (stop - start) * width:
@@ -157,7 +190,7 @@ class Collate(RecordStage):
         if not isinstance(records, list | tuple):
             raise TypeError(f"collate() takes batches but got a {type(records).__name__}; put batch() before it")
         if self.format == "arrow":
-            return self._table(arrow.from_records(records), [(0, len(records))])[0]
+            return self._table(arrow.from_records(records), Cuts([0, len(records)]))[0]
         if isinstance(records[0], Mapping):
             self._check_names(records[0])
         return self._unnamed("record", list(records))
@@ -168,7 +201,7 @@ class Collate(RecordStage):
         return (value, masks[0]) if masks else value
 
     def _python(self, name: str, values: list[Any]) -> Collated:
-        kinds, whole = set(map(type, values)), [(0, len(values))]
+        kinds, whole = set(map(type, values)), Cuts([0, len(values)])
         first = next((value for value in values if value is not None), None)
         if isinstance(first, list):
             return self._python_lists(name, values)
@@ -209,7 +242,7 @@ class Collate(RecordStage):
     def _python_lists(self, name: str, values: list[Any]) -> Collated:
         item = next((item for row in values if row for item in row if item is not None), 0)
         if isinstance(item, _NUMBERS):
-            return self._lists(name, pa.chunked_array([pa.array(values)]), [(0, len(values))])
+            return self._lists(name, pa.chunked_array([pa.array(values)]), Cuts([0, len(values)]))
         return [values], None
 
 

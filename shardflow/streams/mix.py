@@ -77,7 +77,7 @@ class Mix(Stream):
                     block = concat([adopt(each.block, self.branches, i, self.traits) for i, each in enumerate(taken)])
                     origins = np.repeat(np.arange(len(due)), list(map(len, due)))[order]
                     yield Piece(block.take(order), _cursors([piece.after for piece in taken], counts, origins))
-                    size = min(8 * size, _MAX_BLOCK_RECORDS, 1 + BLOCK_BYTES * len(order) // (block.nbytes + 1))
+                    size = min(8 * size, _MAX_BLOCK_RECORDS, block.rows_in(BLOCK_BYTES))
                 counts = [count + len(each) for count, each in zip(counts, due, strict=True)]
                 if self.stop == "first" and len(live) < len(readers):
                     return

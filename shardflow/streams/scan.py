@@ -1,9 +1,11 @@
 """Streams over stored records, where `head`, `deal` and `shuffled` are arithmetic on positions."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import takewhile
 from threading import Event
 from typing import Any, NamedTuple, Self
@@ -24,10 +26,12 @@ from shardflow.streams.stream import (
     Traits,
     window_pieces,
 )
+from shardflow.threads import cpu_pool
 
 _MIN_UNITS, _FIRST_UNITS, _MAX_UNITS = 8, 32, 2048
 _MANY_FILES = 256
 _AHEAD_WINDOWS = 4
+_PIECE_BYTES = 24 << 20  # of a window. A batch that the trainer holds keeps no more than this in memory
 _MAX_WINDOW_BYTES = 1 << 30
 
 
@@ -244,13 +248,17 @@ class Scan(Stream):
     def _mix(self, run: Run, shuffle: Shuffle, windows: list[Spans], first: int) -> Pieces:
         stopped = Event()
 
-        def load(number: int) -> Block:
+        def load(number: int) -> deque[Block]:
             in_file_order = windows[number].at(np.argsort(windows[number].starts))
+            order_of = partial(seeds.permutation, shuffle.derive(run, self.selection.salt, number))
+            order = cpu_pool().submit(order_of, int(in_file_order.counts.sum())) if self.source.exact else None
             with closing(read_pieces(self.source, in_file_order.ranges(), run, ramp=False)) as pieces:
                 block = concat([piece.block for piece in takewhile(lambda _: not stopped.is_set(), pieces)])
+            if stopped.is_set() or not len(block):
+                return deque()
             with run.meter.timed("shuffle"):
-                seed = shuffle.derive(run, self.selection.salt, number)
-                return block if stopped.is_set() else block.permuted(seeds.permutation(seed, len(block)))
+                places = order.result() if order else order_of(len(block))
+                return deque(block.permuted(places, block.rows_in(_PIECE_BYTES)))
 
         # Loading waits on the shared pool, so it needs a thread of its own.
         loading = ThreadPoolExecutor(1, "shardflow-window")
@@ -258,7 +266,7 @@ class Scan(Stream):
             coming = None
             for number in range(first, len(windows)):
                 window, coming = (coming or loading.submit(load, number)).result(), None
-                left = len(window)
+                left = sum(map(len, window))
                 for piece in window_pieces(window, number, number + 1):
                     # The next window waits while much of this one is left: a mix of many sources holds one for each.
                     left -= len(piece.block)
@@ -267,7 +275,6 @@ class Scan(Stream):
                         coming = loading.submit(load, number + 1)
                     yield piece
                     del piece
-                del window
         finally:
             stopped.set()
             loading.shutdown(wait=False, cancel_futures=True)

@@ -46,7 +46,7 @@ class SequenceScan(Stream):
             block = Objects(self._read(positions), positions)
             yield Piece(block, start.__add__)
             start += len(part)
-            size = min(8 * size, _MAX_BLOCK_RECORDS, 1 + BLOCK_BYTES * len(part) // (block.nbytes + 1))
+            size = min(8 * size, _MAX_BLOCK_RECORDS, block.rows_in(BLOCK_BYTES))
 
     def _read(self, positions: Indices) -> list[Any]:
         items = self.items

@@ -4,10 +4,11 @@ A stream that can do better overrides them: a scan by arithmetic on positions, a
 """
 
 from abc import ABC, abstractmethod
+from collections import deque
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -268,14 +269,15 @@ class WindowShuffle(Stream):
             while reader.fill(1):
                 block, after = reader.take(self.window)
                 size = len(block)
-                block = block.permuted(seeds.permutation(self.shuffle.derive(run, salt, number), size))
+                order = seeds.permutation(self.shuffle.derive(run, salt, number), size)
+                blocks = deque(block.permuted(order, min(-(-size // _WINDOW_PIECES), block.rows_in(BLOCK_BYTES))))
+                del block
                 delivered = 0
-                for piece in window_pieces(block, (after(0), number), (after(size), number + 1)):
+                for piece in window_pieces(blocks, (after(0), number), (after(size), number + 1)):
                     yield piece
                     # Filling the next window as this one drains keeps workers and trainer busy at the same time.
                     reader.fill(delivered := delivered + len(piece.block))
                 number += 1
-                del block
 
     def deal(self, hand: Hand) -> Stream:
         if hand.dealing.is_free:
@@ -283,10 +285,14 @@ class WindowShuffle(Stream):
         return super().deal(hand)
 
 
-def window_pieces(window: Block, anchor: Any, next_anchor: Any) -> Pieces:
-    """A shuffled window in blocks of the usual size. Inside it, a resume starts from `anchor`."""
-    size = len(window)
-    whole = Piece(window, lambda n: (anchor, n) if n < size else (next_anchor, 0))
-    step = max(1, min(-(-size // _WINDOW_PIECES), BLOCK_BYTES * size // (window.nbytes + 1)))
-    for start in range(0, size, step):
-        yield whole.slice(start, min(size, start + step))
+def window_pieces(blocks: deque[Block], anchor: Any, next_anchor: Any) -> Pieces:
+    """A shuffled window's blocks, which are let go of one by one. Inside it, a resume starts from `anchor`."""
+    size, start = sum(map(len, blocks)), 0
+
+    def after(start: int, n: int) -> Cursor:
+        return (anchor, start + n) if start + n < size else (next_anchor, 0)
+
+    while blocks:
+        count = len(blocks[0])
+        yield Piece(blocks.popleft(), partial(after, start))
+        start += count
