@@ -71,7 +71,7 @@ class Decode(RecordStage):
         decoders = self._decoders(block.fields)
         if not _is_heavy(decoders):
             with suppress(Exception):
-                return block.records({field: decoder.decode for field, decoder in decoders.items()})
+                return block.records({field: each.quick or each.decode for field, each in decoders.items()})
         return None
 
     def _decode_by_record(self, records: list[Any]) -> list[Any]:

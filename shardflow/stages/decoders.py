@@ -24,6 +24,8 @@ class Decoder(NamedTuple):
     decode: Callable[[bytes], Any]
     heavy: bool = False
     """It takes long with the GIL released, and its result may be far larger than its input."""
+    quick: Callable[[bytes], Any] | None = None
+    """It gives the same result sooner, but may refuse what `decode` accepts."""
 
 
 def decoder_for(field: str, image: str, size: int | None, allow_pickle: bool) -> Decoder | None:
@@ -87,7 +89,7 @@ _PLAIN = _table(
     {
         "txt text transcript": Decoder(bytes.decode),
         "cls cls2 index inx id": Decoder(int),
-        "json jsn": Decoder(_json),
+        "json jsn": Decoder(_json, quick=_parse_strict_json),
         "mp msg": Decoder(msgspec.msgpack.decode),
         "npy": Decoder(_npy),
         "npz": Decoder(_npz, heavy=True),

@@ -1,7 +1,7 @@
 """WebDataset shards: tar archives in which neighbouring files with one base name form a sample.
 
-headers -> tar -> grouping -> shards -> streamed (no index)  -> files
-a buffer   a file  samples    storage   indexed, layout
+chunk, headers -> tar -> grouping -> shards -> streamed (no index)  -> files
+a buffer         a file  samples    storage   indexed, layout
 """
 
 from shardflow.sources.webdataset.files import WebDatasetFiles

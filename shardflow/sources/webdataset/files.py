@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardflow.meter import Meter
 from shardflow.sources.base import FileSource, ReadOptions
 from shardflow.sources.index import Index, IndexableFiles, Progress, is_current, read_index
-from shardflow.sources.webdataset.headers import BLOCK
+from shardflow.sources.webdataset.chunk import BLOCK
 from shardflow.sources.webdataset.indexed import IndexedShards
 from shardflow.sources.webdataset.layout import DETAILS, describe_shard
 from shardflow.sources.webdataset.shards import ShardReader

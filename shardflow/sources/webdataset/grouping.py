@@ -1,7 +1,9 @@
 """From the files of a shard to its samples."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -51,7 +53,7 @@ class Groups:
     def starts(self) -> Indices:
         return np.asarray(self.files["start"].to_numpy()[self.offsets[:-1]])
 
-    @property
+    @cached_property
     def keys(self) -> pa.ChunkedArray:
         return self.files["key"].take(self.offsets[:-1])
 
@@ -79,6 +81,7 @@ class Grouper:
         self._on_bad_sample = on_bad_sample
         self._field_numbers = {name: number for number, name in enumerate(_RESERVED)}
         self._seen: dict[bytes, int] = {}
+        self._rising: list[tuple[pa.ChunkedArray, Indices]] = []
         self._unfinished: pa.Table | None = None
 
     def add(self, files: pa.Table, is_last: bool) -> Iterator[Groups]:
@@ -101,7 +104,7 @@ class Grouper:
         known = self._field_numbers
         numbers = np.array([known.setdefault(name, len(known)) for name in encoded.dictionary.to_pylist()])
         numbers = numbers[encoded.indices.to_numpy()]
-        self._refuse_scattered(groups, np.bitwise_or.reduceat(1 << numbers % 63, groups.offsets[:-1]).tolist())
+        self._refuse_scattered(groups.keys, np.bitwise_or.reduceat(1 << numbers % 63, groups.offsets[:-1]))
 
         count = len(groups.offsets) - 1
         owners = np.repeat(np.arange(count), np.diff(groups.offsets))
@@ -119,11 +122,17 @@ class Grouper:
         if first < count:
             yield groups.slice(first, count)
 
-    def _refuse_scattered(self, groups: Groups, field_sets: Iterable[int]) -> None:
+    def _refuse_scattered(self, keys: pa.ChunkedArray, field_sets: Indices) -> None:
         """A key that comes back with none of the fields that it had is one sample in pieces. With some of them, it is
         another sample of the same name. `field_sets` are bit masks."""
-        seen = self._seen
-        for key, fields in zip(groups.keys.to_numpy().tolist(), field_sets, strict=True):
+        seen, rising = self._seen, self._rising
+        rises = not seen and (not rising or rising[-1][0][-1].as_py() < keys[0].as_py())
+        rising.append((keys, field_sets))
+        if rises and pc.all(pc.less(keys[:-1], keys[1:]), min_count=0).as_py():
+            return  # as in most shards, where no key can then have come back
+        pairs = [zip(keys.to_numpy().tolist(), sets.tolist(), strict=True) for keys, sets in rising]
+        rising.clear()
+        for key, fields in chain.from_iterable(pairs):
             if not seen.setdefault(key, fields) & fields:
                 # No CorruptDataError: skipping would deliver the first pieces as if they were samples.
                 raise ValueError(

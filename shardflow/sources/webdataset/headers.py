@@ -13,17 +13,15 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardflow import wire
 from shardflow.block import Indices
 from shardflow.sources.webdataset import slots
+from shardflow.sources.webdataset.chunk import BLOCK, CHECKSUM, PREFIX, Bytes, Chunk
 
-Bytes: TypeAlias = NDArray[np.uint8]
 Names: TypeAlias = NDArray[np.bytes_]
 
-BLOCK = 512
 MAX_NAME_BYTES = 4096
 
-_NAME, _SIZE, _CHECKSUM, _PREFIX = np.s_[0:100], np.s_[124:136], np.s_[148:156], np.s_[345:500]
+_NAME, _SIZE = np.s_[0:100], np.s_[124:136]
 _KIND, _MAGIC_END = 156, 262  # ustar's magic ends in NUL; GNU's ends in a space, and has no prefix field
 _HUGE = 1 << 62
 _SPARSE = "is a sparse file; pack the shard again without tar's --sparse"
@@ -65,10 +63,11 @@ class Members:
         return self.data_starts + self.sizes + -self.sizes % BLOCK
 
 
-def scan(buffer: Bytes) -> Members:
-    """The files in `buffer`, which begins at a header."""
-    blocks = buffer[: len(buffer) // BLOCK * BLOCK].reshape(-1, BLOCK)
-    offsets, kinds, sizes, checksums = _valid_headers(blocks)
+def scan(chunk: Chunk) -> Members:
+    """The files in `chunk`, which begins at a header."""
+    buffer, candidates = chunk.data, chunk.candidates()
+    valid, sizes, checksums = _valid_headers(chunk)
+    offsets, kinds = candidates.rows[valid] * BLOCK, candidates.fronts[valid, _KIND]
     # An entry is a header and the long-name or PAX headers before it.
     is_last = ~_DESCRIBES_NEXT[kinds]
     overrides = _read_overrides(buffer, offsets, kinds, sizes)
@@ -81,7 +80,7 @@ def scan(buffer: Bytes) -> Members:
     entries = np.flatnonzero(_IS_FILE[kinds[lasts[:whole]]])
     files, starts = lasts[entries], bounds[entries]
 
-    names = _header_names(blocks, offsets[files] // BLOCK)
+    names = _header_names(chunk, valid[files])
     faults = dict.fromkeys(starts[kinds[files] == ord("S")].tolist(), _SPARSE)
     if overrides:
         names = _apply_overrides(names, starts, offsets[files], overrides, set(offsets[chain].tolist()), faults)
@@ -91,38 +90,33 @@ def scan(buffer: Bytes) -> Members:
     return Members(buffer, names, starts, data_starts, sizes[files], checksums[files], end, needs, stop, unsupported)
 
 
-def _valid_headers(blocks: Bytes) -> tuple[Indices, Bytes, Indices, Indices]:
-    """The offset, type flag, size field and checksum of every block that is a well-formed header."""
-    # A checksum starts with three octal digits or spaces, which rules out nearly all data at four bytes a block.
-    candidates = np.flatnonzero(blocks.view("<u4")[:, _CHECKSUM.start // 4] & 0xE8E8E8 == 0x202020)
-    headers = np.frombuffer(wire.allocate(len(candidates) * BLOCK), np.uint8).reshape(-1, BLOCK)
-    blocks.take(candidates, axis=0, out=headers, mode="clip")  # any other mode would buffer `out`
-    stated = _numbers(headers[:, _CHECKSUM])
-    headers[:, _CHECKSUM] = ord(" ")
-    halves = headers.reshape(-1, BLOCK // 2).sum(axis=1, dtype=np.uint16)  # the widest sum that cannot overflow
-    excess = halves[::2].astype(np.int64) + halves[1::2] - stated
-    sizes = _numbers(headers[:, _SIZE])
-    odd = np.flatnonzero(excess)
-    excess[odd] -= 256 * (headers[odd] >= 128).sum(axis=1)  # some old tars sum signed bytes
-    valid = (excess == 0) & (stated >= 0) & (sizes >= 0)
-    return candidates[valid] * BLOCK, headers[valid, _KIND], sizes[valid], stated[valid]
+def _valid_headers(chunk: Chunk) -> tuple[Indices, Indices, Indices]:
+    """Which candidates are well-formed headers, with the size field and the checksum of each."""
+    rows, fronts, _, halves = chunk.candidates()
+    checksums, sizes = fronts[:, CHECKSUM].T.copy(), _numbers(fronts[:, _SIZE].T.copy())
+    stated = _numbers(checksums)
+    # The checksum's own field counts as spaces.
+    excess = len(checksums) * ord(" ") - checksums.sum(axis=0, dtype=np.int64) + halves[:, 0] + halves[:, 1] - stated
+    if len(odd := np.flatnonzero(excess)):  # some old tars sum signed bytes
+        excess[odd] -= 256 * ((chunk.blocks[rows[odd]] >= 128).sum(axis=1) - (checksums[:, odd] >= 128).sum(axis=0))
+    valid = np.flatnonzero((excess == 0) & (stated >= 0) & (sizes >= 0))
+    return valid, sizes[valid], stated[valid]
 
 
-def _numbers(fields: Bytes) -> Indices:
-    """Each row as an octal or GNU base-256 number, or -1 if it is neither."""
-    columns = fields.copy().T.copy()  # transposing rows 512 bytes apart would thrash the cache
+def _numbers(columns: Bytes) -> Indices:
+    """Each field, whose bytes run down a column, as an octal or GNU base-256 number, or -1 if it is neither."""
     digits = columns - np.uint8(ord("0"))
     in_text = columns != 0
     for place in range(1, len(columns)):
         in_text[place] &= in_text[place - 1]
     is_digit = (digits < 8) & in_text
     digits *= is_digit
-    values = np.zeros(len(fields), np.int64)
+    values = np.zeros(columns.shape[1], np.int64)
     for digit, shift in zip(digits, is_digit * np.uint8(3), strict=True):
         values <<= shift
         values |= digit
     for row in np.flatnonzero((in_text & ~is_digit & (columns != ord(" "))).any(axis=0)):
-        values[row] = min(int.from_bytes(fields[row, 1:].tobytes()), _HUGE) if fields[row, 0] == 0x80 else -1
+        values[row] = min(int.from_bytes(columns[1:, row].tobytes()), _HUGE) if columns[0, row] == 0x80 else -1
     return values
 
 
@@ -209,11 +203,13 @@ def _apply_overrides(
     return np.array(texts, np.bytes_)
 
 
-def _header_names(blocks: Bytes, rows: Indices) -> Names:
-    names = _texts(blocks[rows, _NAME])
-    prefixed = (blocks[rows, _PREFIX.start] != 0) & (blocks[rows, _MAGIC_END] != ord(" "))
-    if prefixed.any():
-        names = np.where(prefixed, np.strings.add(np.strings.add(_texts(blocks[rows, _PREFIX]), b"/"), names), names)
+def _header_names(chunk: Chunk, which: Indices) -> Names:
+    rows, fronts, prefix_starts, _ = chunk.candidates()
+    names = _texts(fronts.take(which, axis=0)[:, _NAME])
+    if (prefixed := prefix_starts[which] != 0).any():
+        prefixed &= chunk.blocks[rows[which], _MAGIC_END] != ord(" ")
+        prefixes = np.strings.add(_texts(chunk.blocks[rows[which], PREFIX]), b"/")
+        names = np.where(prefixed, np.strings.add(prefixes, names), names)
     return names
 
 

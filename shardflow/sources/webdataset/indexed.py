@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import lru_cache
 from itertools import groupby, tee
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -14,11 +14,11 @@ from shardflow.errors import CorruptDataError
 from shardflow.meter import Meter
 from shardflow.sources.base import FileSource, ReadOptions
 from shardflow.sources.index import Index
+from shardflow.sources.webdataset.chunk import Chunk, join
 from shardflow.sources.webdataset.grouping import Groups, sample_files
 from shardflow.sources.webdataset.headers import scan
 from shardflow.sources.webdataset.layout import Layout
 from shardflow.sources.webdataset.shards import ShardReader, chunk_bytes, timed
-from shardflow.sources.webdataset.tar import join
 from shardflow.storage import Request
 
 _OPEN_LAYOUTS = 32
@@ -70,7 +70,7 @@ class IndexedShards(FileSource):
     def _read_plain(self, spans: Iterable[tuple[int, range]], options: ReadOptions) -> Generator[Block]:
         size = chunk_bytes(options.ahead_bytes)
         fetched = self._reader.storage.map_fetched(
-            lambda request, buffers: (request.tag, join(buffers)),
+            lambda request, buffers: (request.tag, Chunk(join(buffers)).sifted()),
             self._requests(spans, size),
             options.meter,
             options.ahead_bytes,
@@ -78,7 +78,7 @@ class IndexedShards(FileSource):
         )
         with closing(fetched):
             # A scan has a fixed cost, so small pieces share one: few at first, so that the first records come soon.
-            held: list[tuple[_Piece, Any]] = []
+            held: list[tuple[_Piece, Chunk]] = []
             held_bytes, most = 0, 1
             for piece, data in fetched:
                 held.append((piece, data))
@@ -104,10 +104,10 @@ class IndexedShards(FileSource):
         layout = self._layout(shard).take(positions - self._firsts[shard])
         return Request(self._shards[shard], layout.ranges(), _Piece(shard, positions, layout))
 
-    def _assemble(self, parts: Sequence[tuple[_Piece, Any]], meter: Meter) -> Iterator[Block]:
+    def _assemble(self, parts: Sequence[tuple[_Piece, Chunk]], meter: Meter) -> Iterator[Block]:
         """Whole entries of any tars, laid end to end, scan like one tar."""
         pieces = [piece for piece, _ in parts]
-        members = scan(join([data for _, data in parts]))
+        members = scan(Chunk.joined([data for _, data in parts]))
         files = sample_files(members, 0)
         ends = np.cumsum(np.concatenate([piece.layout.ends - piece.layout.starts for piece in pieces]))
         checksums = np.concatenate([piece.layout.checksums for piece in pieces])
@@ -160,7 +160,7 @@ class IndexedShards(FileSource):
         raise file.changed(f"holds {done} samples, not {len(layout)}")
 
 
-def _halves(parts: Sequence[tuple[_Piece, Any]]) -> list[Sequence[tuple[_Piece, Any]]]:
+def _halves(parts: Sequence[tuple[_Piece, Chunk]]) -> list[Sequence[tuple[_Piece, Chunk]]]:
     if len(parts) > 1:
         return [parts[: len(parts) // 2], parts[len(parts) // 2 :]]
     [(piece, data)] = parts
@@ -169,4 +169,4 @@ def _halves(parts: Sequence[tuple[_Piece, Any]]) -> list[Sequence[tuple[_Piece, 
         for samples in np.array_split(np.arange(len(piece.positions)), 2)
     )
     cut = int((first.layout.ends - first.layout.starts).sum())
-    return [[(first, data[:cut])], [(second, data[cut:])]]
+    return [[(first, Chunk(data.data[:cut]))], [(second, Chunk(data.data[cut:]))]]

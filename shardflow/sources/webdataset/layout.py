@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from shardflow import arrow
 from shardflow.block import Indices, expand_runs, offsets_of
+from shardflow.sources.webdataset.chunk import BLOCK
 from shardflow.sources.webdataset.grouping import Groups, is_wanted
-from shardflow.sources.webdataset.headers import BLOCK
 
 _UNIT_BYTES = 1 << 20
 

@@ -5,20 +5,20 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator,
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice, tee
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from shardflow.errors import CorruptDataError
 from shardflow.meter import Meter
 from shardflow.sources.base import ReadOptions
+from shardflow.sources.webdataset.chunk import BLOCK, Chunk
 from shardflow.sources.webdataset.grouping import Grouper, Groups, sample_files
-from shardflow.sources.webdataset.headers import BLOCK
 from shardflow.sources.webdataset.tar import INFLATE_STEP, inflater_for, scan_stream, unpacked
 from shardflow.storage import Request, Storage, StoredFile
 
 Item = TypeVar("Item")
 
 _MIN_CHUNK_BYTES = 256 << 10
-_MAX_CHUNK_BYTES = 8 << 20
+_MAX_CHUNK_BYTES = 16 << 20
 
 _log = logging.getLogger(__name__)
 
@@ -48,9 +48,9 @@ class ShardReader:
             for file, _, first in to_fetch
             for start in range(first, file.size, size)
         )
-        fetched = self.storage.map_fetched(lambda _, buffers: buffers[0], requests, meter, options.ahead_bytes)
+        fetched = self.storage.map_fetched(lambda _, data: Chunk.prepared(*data), requests, meter, options.ahead_bytes)
         with closing(fetched):
-            chunks: Iterator[Any] = iter(())
+            chunks: Iterator[Chunk] = iter(())
             for file, offset, first in to_scan:
                 for _ in chunks:  # what the shard before left unread
                     pass
@@ -69,7 +69,7 @@ class ShardReader:
         return list(heads)
 
     def _samples(
-        self, tar: Iterable[Any], url: str, start: int, on_bad_sample: Callable[[CorruptDataError], None]
+        self, tar: Iterable[Chunk], url: str, start: int, on_bad_sample: Callable[[CorruptDataError], None]
     ) -> Iterator[Groups]:
         grouper = Grouper(url, on_bad_sample)
         for offset, members, is_last in scan_stream(tar, url, start):
@@ -91,8 +91,8 @@ def timed(items: Iterator[Item], meter: Meter) -> Iterator[Item]:
         yield item
 
 
-def _after(chunks: Iterable[Any], offset: int) -> Iterator[Any]:
+def _after(chunks: Iterable[Chunk], offset: int) -> Iterator[Chunk]:
     for chunk in chunks:
         if offset < len(chunk):
-            yield chunk[offset:]
+            yield Chunk(chunk.data[offset:]) if offset else chunk
         offset = max(0, offset - len(chunk))

@@ -12,10 +12,11 @@ from shardflow.block import Block
 from shardflow.errors import CorruptDataError
 from shardflow.meter import Meter
 from shardflow.sources.base import FileSource, ReadOptions
+from shardflow.sources.webdataset.chunk import Chunk
 from shardflow.sources.webdataset.headers import scan
 from shardflow.sources.webdataset.names import split_names
 from shardflow.sources.webdataset.shards import ShardReader, timed
-from shardflow.sources.webdataset.tar import join, unpacked
+from shardflow.sources.webdataset.tar import unpacked
 from shardflow.storage import StoredFile
 
 _SHARD_SPAN = 1 << 42
@@ -57,7 +58,7 @@ class StreamedShards(FileSource):
         shard = self.shards[0]
         [head] = self._reader.heads([shard], _PROBE_BYTES, self._meter)
         with suppress(CorruptDataError, StopIteration):  # reading will report it
-            members = scan(join([next(unpacked([head], shard.shown))]))
+            members = scan(next(unpacked([Chunk(head)], shard.shown)))
             samples = len(set(split_names(members.names)[1].tolist()))
             return members.stop // max(1, samples) or _PROBE_BYTES
         return _PROBE_BYTES

@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from shardflow import wire
 from shardflow.errors import CorruptDataError
-from shardflow.sources.webdataset.headers import BLOCK, Bytes, Members, scan
+from shardflow.sources.webdataset.chunk import BLOCK, Chunk, join
+from shardflow.sources.webdataset.headers import Members, scan
 from shardflow.sources.webdataset.names import to_text
 
 MAX_MEMBER_BYTES = 1 << 30
@@ -33,7 +33,7 @@ def iterate_tar(stream: IO[bytes], name: str = "the tar stream") -> Iterator[tup
 
     Unlike `tarfile`, it raises `CorruptDataError` for an archive that is cut short, wherever the cut falls.
     """
-    chunks = iter(partial(stream.read, _CHUNK_BYTES), b"")
+    chunks = map(Chunk, iter(partial(stream.read, _CHUNK_BYTES), b""))
     for _, members, _ in scan_stream(unpacked(chunks, name), name):
         files = np.flatnonzero(~np.strings.endswith(members.names, b"/"))  # V7 marks folders by the slash alone
         starts, sizes = members.data_starts[files].tolist(), members.sizes[files].tolist()
@@ -41,26 +41,26 @@ def iterate_tar(stream: IO[bytes], name: str = "the tar stream") -> Iterator[tup
             yield to_text(path), members.buffer[start : start + size].tobytes()
 
 
-def scan_stream(chunks: Iterable[Any], name: str, offset: int = 0) -> Iterator[tuple[int, Members, bool]]:
+def scan_stream(chunks: Iterable[Chunk], name: str, offset: int = 0) -> Iterator[tuple[int, Members, bool]]:
     """The files of the archive whose bytes from `offset` on are `chunks`, a buffer at a time.
 
     Each comes with its offset, and with whether the archive ends well after it. The files before a fault are yielded
     before it is raised.
     """
     chunks = iter(chunks)
-    held: list[Any] = []
+    held: list[Chunk] = []
     held_bytes, needs = 0, 1
     for chunk in chunks:
         held.append(chunk)
         held_bytes += len(chunk)
         if held_bytes < needs:
             continue
-        members = scan(join(held))
+        members = scan(Chunk.joined(held))
         if members.unsupported:
             start, reason = members.unsupported
             raise ValueError(f"{name}: the file at offset {offset + start} {reason}")
         if not members.needs:
-            rest = chain([members.buffer[members.stop :]], chunks)
+            rest = chain([Chunk(members.buffer[members.stop :])], chunks)
             try:
                 _check_end(rest, name, offset + members.stop, in_entry=members.stop != members.end)
             except CorruptDataError:
@@ -69,7 +69,7 @@ def scan_stream(chunks: Iterable[Any], name: str, offset: int = 0) -> Iterator[t
             yield offset, members, True
             return
         yield offset, members, False
-        held = [members.buffer[members.end :]]
+        held = [Chunk(members.buffer[members.end :])]
         offset, held_bytes, needs = offset + members.end, len(held[0]), members.needs
         if needs > _MAX_ENTRY_BYTES:
             raise ValueError(
@@ -82,11 +82,11 @@ def scan_stream(chunks: Iterable[Any], name: str, offset: int = 0) -> Iterator[t
     raise CorruptDataError(f"{name} is truncated: it ends at offset {offset + held_bytes}, {where}")
 
 
-def _check_end(chunks: Iterable[Any], name: str, start: int, *, in_entry: bool) -> None:
+def _check_end(chunks: Iterable[Chunk], name: str, start: int, *, in_entry: bool) -> None:
     """Where no header follows, there must be two or more blocks of zeros and nothing else."""
     offset = start
     for chunk in chunks:
-        data = np.frombuffer(chunk, np.uint8)
+        data = chunk.data
         if in_entry or data.any():
             found = offset + int((data != 0).argmax())
             if found >= start + 2 * BLOCK and not in_entry:
@@ -102,37 +102,31 @@ def _check_end(chunks: Iterable[Any], name: str, start: int, *, in_entry: bool) 
         raise CorruptDataError(f"{name} is truncated: it ends at offset {offset}, inside the end-of-archive marker")
 
 
-def join(parts: list[Any]) -> Bytes:
-    arrays = [np.frombuffer(part, np.uint8) for part in parts if len(part)]
-    if len(arrays) <= 1:
-        return arrays[0] if arrays else np.empty(0, np.uint8)
-    return np.concatenate(arrays, out=np.frombuffer(wire.allocate(sum(map(len, arrays))), np.uint8))
-
-
 def inflater_for(head: Any) -> Callable[[], Any] | None:
     """The decompressor for a file that starts with `head`. Compression is known by content, not by name."""
     block = bytes(head[:BLOCK])
     make = next((make for magic, make in _INFLATERS.items() if re.match(magic, block)), None)
-    return None if make is None or scan(np.frombuffer(block, np.uint8)).stop else make  # a name may look like a magic
+    return None if make is None or scan(Chunk(block)).stop else make  # a name may look like a magic
 
 
-def unpacked(chunks: Iterable[Any], name: str) -> Iterator[Any]:
+def unpacked(chunks: Iterable[Chunk], name: str) -> Iterator[Chunk]:
     """The bytes of the tar in a file's `chunks`, which begin at its start."""
     chunks = iter(chunks)
-    head = next(chunks, b"")
-    while len(head) < BLOCK and len(more := next(chunks, b"")):  # a pipe may give a few bytes at a time
-        head = bytes(head) + bytes(more)
-    make = inflater_for(head)
+    head = Chunk(b"")
+    while len(head) < BLOCK and (more := next(chunks, None)) is not None:  # a pipe may give a few bytes at a time
+        head = Chunk.joined([head, more])
+        del more
+    make = inflater_for(head.data)
     chunks = chain([head], chunks)
     del head
     yield from _inflate(chunks, make, name) if make else chunks
 
 
-def _inflate(chunks: Iterable[Any], make: Callable[[], Any], name: str) -> Iterator[Bytes]:
+def _inflate(chunks: Iterable[Chunk], make: Callable[[], Any], name: str) -> Iterator[Chunk]:
     """Chunks of bounded size, whatever the ratio, from one or several compressed streams laid end to end."""
     inflater: Any = None
     held, held_bytes, offset = [], 0, 0
-    steps = (chunk[start : start + INFLATE_STEP] for chunk in chunks for start in range(0, len(chunk), INFLATE_STEP))
+    steps = (chunk.data[at : at + INFLATE_STEP] for chunk in chunks for at in range(0, len(chunk), INFLATE_STEP))
     for step in steps:
         data, has_more = bytes(step), False
         while data or has_more:
@@ -151,9 +145,9 @@ def _inflate(chunks: Iterable[Any], make: Callable[[], Any], name: str) -> Itera
             held.append(piece)
             held_bytes += len(piece)
             if held_bytes >= _CHUNK_BYTES:
-                yield join(held)
+                yield Chunk(join(held))
                 held, held_bytes = [], 0
         offset += len(step)
-    yield join(held)
+    yield Chunk(join(held))
     if inflater:
         raise CorruptDataError(f"{name} is truncated: it ends at offset {offset}, inside the compressed stream")
