@@ -41,6 +41,10 @@ class RecordStage(ABC):
         """All of `apply`'s results in one block. Only for a stage that does not multiply records."""
         return concat(list(self.apply(block)))
 
+    def begin(self, block: Block) -> Block | None:
+        """Start on the block in threads, if it can. `apply` then takes the result, or parts of it, for the block."""
+        return None
+
     def pays_to_send(self, block: Block) -> bool:
         """Whether it does for this block."""
         return self.in_workers

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,16 @@ from shardflow.stages.base import RecordStage
 from shardflow.stages.decoders import Decoder, decoder_for
 
 _IMAGE_KINDS = ("pil", "numpy", "torch")
-_TASKS_A_THREAD = 8
+_TASKS_A_THREAD = 4
 
 _log = logging.getLogger(__name__)
+
+
+class _Begun(NamedTuple):
+    """A record that a thread is decoding."""
+
+    task: Future[list[Any]]
+    place: int
 
 
 class Decode(RecordStage):
@@ -55,6 +62,11 @@ class Decode(RecordStage):
         """Whether a worker would save this process any time. Labels and JSON decode faster than they travel."""
         return not isinstance(block, Samples) or _is_heavy(self._decoders(block.fields))
 
+    def begin(self, block: Block) -> Block | None:
+        if isinstance(block, Samples) and _is_heavy(decoders := self._decoders(block.fields)):
+            return Objects(self._in_threads(_with_copies(decoders, block), block.records(views=True)), block.positions)
+        return None
+
     def apply(self, block: Block) -> Iterator[Block]:
         records = self._decode_by_field(block) if isinstance(block, Samples) else None
         if records is None:
@@ -75,6 +87,8 @@ class Decode(RecordStage):
         return None
 
     def _decode_by_record(self, records: list[Any]) -> list[Any]:
+        if records and type(records[0]) is _Begun:
+            return [task.result()[place] for task, place in records]
         for kind in set(map(type, records)):
             if not issubclass(kind, Mapping):
                 raise TypeError(
@@ -82,12 +96,18 @@ class Decode(RecordStage):
                     "put it before batch, and before any map that takes samples apart"
                 )
         decoders = self._decoders(set(chain.from_iterable(records)))
-        decode = partial(self._decode_record, decoders)
-        if threads.thread_count() == 1 or len(records) <= 1 or not _is_heavy(decoders):
-            return list(map(decode, records))
+        if threads.thread_count() > 1 and len(records) > 1 and _is_heavy(decoders):
+            return self._decode_by_record(self._in_threads(decoders, records))
+        return self._decode_all(decoders, records)
+
+    def _in_threads(self, decoders: Mapping[str, Decoder], records: list[Any]) -> list[_Begun]:
         step = len(records) // (_TASKS_A_THREAD * threads.thread_count()) + 1
-        tasks = (records[start : start + step] for start in range(0, len(records), step))
-        return list(chain.from_iterable(threads.cpu_pool().map(lambda task: list(map(decode, task)), tasks)))
+        parts = [records[start : start + step] for start in range(0, len(records), step)]
+        tasks = [threads.cpu_pool().submit(self._decode_all, decoders, part) for part in parts]
+        return [_Begun(tasks[number // step], number % step) for number in range(len(records))]
+
+    def _decode_all(self, decoders: Mapping[str, Decoder], records: list[Any]) -> list[Any]:
+        return [self._decode_record(decoders, record) for record in records]
 
     def _decode_record(self, decoders: Mapping[str, Decoder], record: Mapping[Any, Any]) -> dict[Any, Any] | None:
         """None for a record that is skipped."""
@@ -107,6 +127,11 @@ class Decode(RecordStage):
                 _log.warning("Skipping a sample: %s", fault)
                 return None
         return decoded
+
+
+def _with_copies(decoders: dict[str, Decoder], block: Samples) -> dict[str, Decoder]:
+    """The decoders for views of the samples' bytes: each is copied by the thread that is about to read it."""
+    return dict.fromkeys(block.fields, Decoder(bytes)) | decoders
 
 
 def _is_heavy(decoders: Mapping[str, Decoder]) -> bool:

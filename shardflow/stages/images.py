@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
+from shardflow import wire
 from shardflow.errors import CorruptDataError
 
 Pixels: TypeAlias = NDArray[np.uint8]
@@ -55,7 +56,8 @@ def _decode_jpeg(data: bytes, size: int | None) -> Pixels | None:
     # Colour is stored at half size. Smoothing it on the way up gains nothing if the image is then shrunk as much.
     is_shrunk = size is not None and 2 * min(height, width) >= 3 * size * (shrink or 1)
     try:
-        pixels = np.asarray(simplejpeg.decode_jpeg(data, fastupsample=is_shrunk, **least))
+        buffer = wire.allocate(3 * -(-height // (shrink or 1)) * -(-width // (shrink or 1)))
+        pixels = np.asarray(simplejpeg.decode_jpeg(data, fastupsample=is_shrunk, buffer=buffer, **least))
     except ValueError:
         return None
     # The decoder rounds the size up, so the centre is found from the true one.
@@ -90,7 +92,7 @@ def _resized_centre(pixels: Pixels, size: int) -> Pixels:
     square = np.ascontiguousarray(pixels[_centre(*pixels.shape[:2])])
     if len(square) == size:  # torch would copy it, and start a team of threads to do so
         return square
-    resized = torch.nn.functional.interpolate(
-        torch.from_numpy(square)[None].permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True
-    )
-    return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy())
+    # NumPy makes the views too: each call of torch's lets go of the GIL, and must then wait to get it back.
+    batch = torch.from_numpy(square.reshape(1, *square.shape).transpose(0, 3, 1, 2))
+    resized = torch.nn.functional.interpolate(batch, (size, size), mode="bilinear", antialias=True)
+    return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))

@@ -10,8 +10,8 @@ from typing import Any
 from shardflow.meter import Meter
 from shardflow.storage.cache import Cache
 from shardflow.storage.file import ByteRange, StoredFile
-from shardflow.storage.local import allocate
 from shardflow.storage.remote import CONNECTIONS, Remote
+from shardflow.wire import allocate
 
 _WASTE = 0.04
 _SMALL_GAP = 64 << 10
@@ -38,7 +38,7 @@ def coalesce(ranges: Iterable[ByteRange]) -> list[ByteRange]:
 
 
 async def download(
-    remote: Remote, cache: Cache | None, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter
+    remote: Remote, cache: Cache | None, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter, room: int
 ) -> list[memoryview]:
     if not file.version:  # with nothing to tell one write from the next, a cached range might be stale
         cache = None
@@ -54,13 +54,13 @@ async def download(
         await _all(fetch_piece(begin, buffer[begin - start : end - start]) for begin, end in pieces)
 
     runs = coalesce(ranges)
-    starts, buffers = [start for start, _ in runs], [allocate(stop - start) for start, stop in runs]
+    starts, buffers = [start for start, _ in runs], [allocate(room + stop - start) for start, stop in runs]
     with meter.timed("fetch"):
-        await _all(map(fetch_run, starts, buffers))
+        await _all(map(fetch_run, starts, [buffer[room:] for buffer in buffers]))
 
     def view(start: int, stop: int) -> memoryview:
         run = bisect_right(starts, start) - 1
-        return buffers[run][start - starts[run] : stop - starts[run]] if start < stop else memoryview(b"")
+        return buffers[run][start - starts[run] : room + stop - starts[run]] if start < stop else memoryview(b"")
 
     return [view(start, stop) for start, stop in ranges]
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from shardflow.storage.file import ByteRange, StoredFile
 from shardflow.storage.urls import is_hidden
+from shardflow.wire import allocate
 
 
 def stat_file(path: str, root: str = "") -> StoredFile:
@@ -74,20 +75,15 @@ def check_unchanged(file: StoredFile, descriptor: int) -> None:
         raise file.changed() from None
 
 
-def read_ranges(file: StoredFile, ranges: Sequence[ByteRange]) -> list[memoryview]:
-    buffers = [allocate(stop - start) for start, stop in ranges]
+def read_ranges(file: StoredFile, ranges: Sequence[ByteRange], room: int) -> list[memoryview]:
+    buffers = [allocate(room + stop - start) for start, stop in ranges]
     with open_file(file) as handle:
         for (start, stop), buffer in zip(ranges, buffers, strict=True):
             handle.seek(start)
-            if handle.readinto(buffer) != stop - start:
+            if handle.readinto(buffer[room:]) != stop - start:
                 raise file.changed(f"ends before byte {stop}")
         check_unchanged(file, handle.fileno())
     return buffers
-
-
-def allocate(nbytes: int) -> memoryview:
-    """A buffer from Arrow's pool, which reuses pages."""
-    return memoryview(pa.allocate_buffer(nbytes)).cast("B")
 
 
 @contextmanager

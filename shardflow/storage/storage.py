@@ -38,6 +38,8 @@ class Request(Generic[Tag]):
     tag: Tag
     result_bytes: int = 0
     """The memory that the work on it will hold, where that is more than the ranges."""
+    room: int = 0
+    """Spare bytes for the caller, at the front of the buffer of a request that has one range."""
 
 
 class Storage:
@@ -80,25 +82,27 @@ class Storage:
         """Bytes `start` to `stop`, which must lie within the file."""
         return self.read_ranges(file, [(start, stop)], meter)[0]
 
-    def read_ranges(self, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter) -> list[memoryview]:
+    def read_ranges(
+        self, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter, room: int = 0
+    ) -> list[memoryview]:
         if not ranges:
             return []
         if not is_local(file.url):
-            return remote.wait(self._download(self._remote(file.url), file, ranges, meter))
+            return remote.wait(self._download(self._remote(file.url), file, ranges, meter, room))
         with meter.timed("fetch"):
-            buffers = local.read_ranges(file, ranges)
-        meter.count("bytes_fetched", sum(map(len, buffers)))
+            buffers = local.read_ranges(file, ranges, room)
+        meter.count("bytes_fetched", sum(stop - start for start, stop in ranges))
         return buffers
 
     async def _download(
-        self, store: remote.Remote, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter
+        self, store: remote.Remote, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter, room: int = 0
     ) -> list[memoryview]:
         if not file.version:  # it comes from a moved index: hold it to the version that is there at the first read
             if file not in self._first_seen:
                 now = await store.stat(file.url)
                 self._first_seen.setdefault(file, file._replace(version=now.version if now else ""))
             file = self._first_seen[file]
-        return await download(store, self._cache, file, ranges, meter)
+        return await download(store, self._cache, file, ranges, meter, room)
 
     def map_fetched(
         self,
@@ -147,13 +151,13 @@ class Storage:
     def _start(
         self, work: Callable[[Request[Tag], list[memoryview]], Result], request: Request[Tag], meter: Meter
     ) -> "_Job[Result]":
-        file, ranges, pool = request.file, request.ranges, cpu_pool()
+        file, ranges, room, pool = request.file, request.ranges, request.room, cpu_pool()
         if is_local(file.url) or not ranges:
-            return _Job(working=pool.submit(lambda: work(request, self.read_ranges(file, ranges, meter))))
+            return _Job(working=pool.submit(lambda: work(request, self.read_ranges(file, ranges, meter, room))))
         store = self._remote(file.url)
 
         async def fetch() -> Future[Result]:
-            return pool.submit(work, request, await self._download(store, file, ranges, meter))
+            return pool.submit(work, request, await self._download(store, file, ranges, meter, room))
 
         return _Job(fetching=remote.start(fetch()))
 

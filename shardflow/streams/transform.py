@@ -13,11 +13,12 @@ from shardflow.stages.base import RecordStage
 from shardflow.streams.piece import Cursor, Piece, Pieces
 from shardflow.streams.stream import BLOCK_BYTES, Dealing, Hand, Run, Shuffle, Stream, Traits, WindowShuffle
 from shardflow.streams.tasks import MAX_CHUNK, Chunking, Output, run_task
-from shardflow.workers.jobs import IN_PROCESS, Handle, Job, Running
+from shardflow.workers.jobs import IN_PROCESS, Handle, Job
 
 _TASK_SECONDS = 0.04
 _TASKS_A_WORKER = 24
 _MAX_TASKS = 192
+_TASKS_IN_THREADS = 2  # beside the one that is asked for
 
 
 class Step(NamedTuple):
@@ -34,6 +35,7 @@ class _Task(NamedTuple):
     first: int
     size: int
     nbytes: int
+    is_under_way: bool
 
 
 class Transformer:
@@ -87,12 +89,8 @@ class Transformer:
     def _submit(self) -> None:
         """Keep every worker busy, and beyond that deepen the queue slowly, since drawing input may block."""
         workers, tasks = self._executor.workers, self._tasks
-        if tasks and isinstance(tasks[-1].handle, Running):
-            return
         depth = min(_MAX_TASKS, workers * _TASKS_A_WORKER, len(tasks) + 2)
-        while not self._input_error and (
-            len(tasks) <= workers or (len(tasks) < depth and sum(task.nbytes for task in tasks) < self._run.ahead_bytes)
-        ):
+        while not self._input_error and self._has_room(depth):
             try:
                 block, after = self._draw(self._index, self._wanted)
             except Exception as error:
@@ -100,13 +98,21 @@ class Transformer:
                 return
             if not (size := len(block)):
                 return
-            job = Job(run_task, self._stages, (block, self._index, self._chunking, self._seed), self._seed is not None)
             nbytes = max(block.nbytes, size * self._result_bytes) if workers else 0
             executor = self._executor if any(stage.pays_to_send(block) for stage in self._stages) else IN_PROCESS
-            tasks.append(_Task(executor.submit(job), after, self._index, size, nbytes))
+            begun = self._stages[0].begin(block) if executor is IN_PROCESS else None
+            arguments = begun or block, self._index, self._chunking, self._seed
+            handle = executor.submit(Job(run_task, self._stages, arguments, self._seed is not None))
+            tasks.append(_Task(handle, after, self._index, size, nbytes, executor is not IN_PROCESS or bool(begun)))
             self._index += size
-            if executor is IN_PROCESS:  # it runs when it is asked for, so more would only hold memory
-                return
+
+    def _has_room(self, depth: int) -> bool:
+        tasks = self._tasks
+        if tasks and not tasks[-1].is_under_way:  # it runs when it is asked for, so more would only hold memory
+            return False
+        if len(tasks) <= (self._executor.workers or _TASKS_IN_THREADS):
+            return True
+        return len(tasks) < depth and sum(task.nbytes for task in tasks) < self._run.ahead_bytes
 
     def _learn_from(self, task: _Task) -> None:
         self._result_bytes = self._head_bytes // task.size

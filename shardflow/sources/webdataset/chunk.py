@@ -14,7 +14,6 @@ Bytes: TypeAlias = NDArray[np.uint8]
 BLOCK = 512
 CHECKSUM, PREFIX = np.s_[148:156], np.s_[345:500]
 _FRONT_BYTES = 160
-_ROOM_BYTES = 1 << 20
 
 
 class Candidates(NamedTuple):
@@ -29,10 +28,12 @@ class Candidates(NamedTuple):
 
 
 class Chunk:
-    def __init__(self, data: Any) -> None:
-        self.data: Bytes = np.frombuffer(data, np.uint8)
+    """`room` bytes at the front of `buffer` are spare, for the entry that the chunk before has left unfinished."""
+
+    def __init__(self, buffer: Any, room: int = 0) -> None:
+        self._with_room: Bytes = np.frombuffer(buffer, np.uint8)
+        self.data = self._with_room[room:]
         self._candidates: Candidates | None = None
-        self._with_room = self.data
 
     def __len__(self) -> int:
         return len(self.data)
@@ -41,18 +42,8 @@ class Chunk:
     def blocks(self) -> Bytes:
         return self.data[: len(self) // BLOCK * BLOCK].reshape(-1, BLOCK)
 
-    @classmethod
-    def prepared(cls, buffer: Any) -> Self:
-        """Does the long calls, none of which holds the GIL, ahead of the scan: it finds the candidates, and makes room
-        in front for the entry that the chunk before will have left unfinished."""
-        room = min(_ROOM_BYTES, len(buffer) // 8 // BLOCK * BLOCK)
-        with_room = wire.allocate_array((room + len(buffer),), np.dtype(np.uint8))
-        with_room[room:] = np.frombuffer(buffer, np.uint8)
-        chunk = cls(with_room[room:]).sifted()
-        chunk._with_room = with_room
-        return chunk
-
     def sifted(self) -> Self:
+        """For a thread to call ahead of the scan. It takes few calls, and the long ones let go of the GIL."""
         self.candidates()
         return self
 

@@ -38,11 +38,13 @@ class Samples(Block):
         return _distinct(self._file_table["field"])[0].tolist()
 
     @collector_paused()
-    def records(self, decoders: Mapping[str, Callable[[bytes], Any]] | None = None) -> list[Any]:
-        """With `decoders`, those fields are converted first, each for all samples at once."""
+    def records(
+        self, decoders: Mapping[str, Callable[[bytes], Any]] | None = None, *, views: bool = False
+    ) -> list[Any]:
+        """With `decoders`, those fields are converted first, each for all samples at once. `views` copies no bytes."""
         heads, files = self.heads.table, self._file_table
         names, numbers = _distinct(files["field"])
-        values = slots.to_objects(files["data"])
+        values = (slots.to_views if views else slots.to_objects)(files["data"])
         for number, name in enumerate(names):
             if decoders and name in decoders:
                 rows = np.flatnonzero(numbers == number)

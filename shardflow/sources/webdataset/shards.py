@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice, tee
+from itertools import islice, pairwise, tee
 from typing import TypeVar
 
 from shardflow.errors import CorruptDataError
@@ -19,6 +19,8 @@ Item = TypeVar("Item")
 
 _MIN_CHUNK_BYTES = 256 << 10
 _MAX_CHUNK_BYTES = 16 << 20
+_LEAD_BYTES = 2 << 20
+_ROOM_SHARE = 16
 
 _log = logging.getLogger(__name__)
 
@@ -42,19 +44,25 @@ class ShardReader:
         A shard's iterator is good until the next is drawn. It raises `CorruptDataError` where it cannot go on.
         """
         meter, size = options.meter, chunk_bytes(options.ahead_bytes)
-        to_fetch, to_scan = tee((file, offset, self._first_byte(file, offset, meter)) for file, offset in shards)
-        requests = (
-            Request(file, [(start, min(start + size, file.size))], None)
-            for file, _, first in to_fetch
-            for start in range(first, file.size, size)
+        entered = ((file, offset, self._first_byte(file, offset, meter)) for file, offset in shards)
+        to_fetch, to_scan = tee(
+            (file, offset, first, _chunk_ranges(first, file.size, size, lead=not number))
+            for number, (file, offset, first) in enumerate(entered)
         )
-        fetched = self.storage.map_fetched(lambda _, data: Chunk.prepared(*data), requests, meter, options.ahead_bytes)
+        requests = (
+            Request(file, [(start, stop)], None, room=(stop - start) // _ROOM_SHARE // BLOCK * BLOCK)
+            for file, _, _, ranges in to_fetch
+            for start, stop in ranges
+        )
+        fetched = self.storage.map_fetched(
+            lambda request, buffers: Chunk(buffers[0], request.room).sifted(), requests, meter, options.ahead_bytes
+        )
         with closing(fetched):
             chunks: Iterator[Chunk] = iter(())
-            for file, offset, first in to_scan:
+            for file, offset, first, ranges in to_scan:
                 for _ in chunks:  # what the shard before left unread
                     pass
-                chunks = islice(fetched, len(range(first, file.size, size)))
+                chunks = islice(fetched, len(ranges))
                 tar = chunks if first else _after(unpacked(chunks, file.shown), offset)
                 yield self._samples(tar, file.shown, offset, lambda error: self.tolerate(error, meter))
 
@@ -79,6 +87,12 @@ class ShardReader:
 def chunk_bytes(ahead_bytes: int) -> int:
     """How much to fetch and scan at a time. Whole steps make a damaged stream inflate equally far at every size."""
     return min(max(ahead_bytes // 2, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES) // INFLATE_STEP * INFLATE_STEP
+
+
+def _chunk_ranges(start: int, stop: int, size: int, *, lead: bool) -> list[tuple[int, int]]:
+    """With `lead` the first is short, so that the first records come soon."""
+    second = start + (min(size, _LEAD_BYTES) if lead else size)
+    return list(pairwise([start, *range(second, stop, size), stop])) if start < stop else []
 
 
 def timed(items: Iterator[Item], meter: Meter) -> Iterator[Item]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardflow.block import Indices
+from shardflow.gather import text_offsets
 
 _SECOND_OF_EACH_PAIR = b"\xaa"
 
@@ -32,6 +33,15 @@ def values(slots: pa.Array | pa.ChunkedArray) -> Any:
 def to_objects(slots: pa.ChunkedArray) -> np.ndarray:
     """The ranges as `bytes` objects."""
     return np.array(pc.list_flatten(slots).to_numpy()[1::2])
+
+
+def to_views(slots: pa.ChunkedArray) -> np.ndarray:
+    """The ranges as memoryviews."""
+    views = []
+    for pairs in pc.list_flatten(slots).chunks:
+        data, edges = memoryview(pairs.buffers()[2]), text_offsets(pairs).tolist()
+        views += [data[start:stop] for start, stop in zip(edges[1::2], edges[2::2], strict=True)]
+    return np.fromiter(views, object, len(views))
 
 
 def packed(slots: pa.ChunkedArray) -> pa.ChunkedArray:
