@@ -17,7 +17,6 @@ from torch.utils.data import DataChunk
 
 from shardflow import arrow
 from shardflow.gather import take_in_threads, take_table
-from shardflow.threads import cpu_pool
 
 Indices: TypeAlias = NDArray[np.int64]
 _THREADED_ROWS = 20_000
@@ -155,12 +154,13 @@ class Columns(Block):
 
     def permuted(self, order: Indices, size: int) -> list[Self]:
         # A whole column at a time stays in the cache; some rows of every column at a time would not.
-        if len(self) < _THREADED_ROWS or self.table.num_columns <= 1:
-            table, positions = take_table(self.table, order, size), self.positions_at(order)
-        else:
-            placing = cpu_pool().submit(self.positions_at, order)
-            table, positions = take_in_threads(self.table, order, size), placing.result()
-        return type(self)(table, positions, are_own=True).split(size)
+        take = take_in_threads if len(self) >= _THREADED_ROWS and self.table.num_columns > 1 else take_table
+        if self.positions is None:
+            return type(self)(take(self.table, order, size), are_own=True).split(size)
+        table = take(self.table.append_column("", pa.array(self.positions)), order, size)
+        last = self.table.num_columns
+        parts = type(self)(table.remove_column(last), are_own=True).split(size)
+        return [part.placed(chunk.to_numpy()) for part, chunk in zip(parts, table[last].chunks, strict=True)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrow's own pickle of a slice carries the whole parent.

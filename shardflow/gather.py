@@ -37,7 +37,8 @@ def take_in_threads(table: pa.Table, indices: NDArray[np.int64], chunk_rows: int
     """`take_table` in the thread pool, in few tasks: each must win the GIL back from a busy trainer."""
     groups = np.array_split(np.arange(table.num_columns), max(1, min(table.num_columns, 2 * thread_count())))
     tables = [table.select(group.tolist()) for group in groups]
-    parts = cpu_pool().map(take_table, tables, repeat(indices), repeat(chunk_rows))
+    narrow = indices.astype(np.int32) if len(table) < 2**31 else indices  # each column reads them all again
+    parts = cpu_pool().map(take_table, tables, repeat(narrow), repeat(chunk_rows))
     return pa.Table.from_arrays([column for part in parts for column in part.columns], schema=table.schema)
 
 

@@ -17,7 +17,7 @@ from shardflow.stages.base import RecordStage
 from shardflow.stages.decoders import Decoder, decoder_for
 
 _IMAGE_KINDS = ("pil", "numpy", "torch")
-_TASKS_A_THREAD = 4
+_TASKS_A_THREAD = 2
 
 _log = logging.getLogger(__name__)
 

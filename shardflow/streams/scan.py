@@ -1,19 +1,14 @@
 """Streams over stored records, where `head`, `deal` and `shuffled` are arithmetic on positions."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import takewhile
-from threading import Event
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from shardflow import seeds
-from shardflow.block import Block, Indices, concat, expand_runs, offsets_of
+from shardflow.block import Block, Indices, expand_runs, offsets_of
 from shardflow.sources.base import ReadOptions, Source
 from shardflow.streams.piece import Piece, Pieces
 from shardflow.streams.stream import (
@@ -24,14 +19,12 @@ from shardflow.streams.stream import (
     Shuffle,
     Stream,
     Traits,
-    window_pieces,
 )
-from shardflow.threads import cpu_pool
+from shardflow.streams.windows import Window, mixed
 
 _MIN_UNITS, _FIRST_UNITS, _MAX_UNITS = 8, 32, 2048
 _MANY_FILES = 256
 _AHEAD_WINDOWS = 4
-_PIECE_BYTES = 24 << 20  # of a window. A batch that the trainer holds keeps no more than this in memory
 _MAX_WINDOW_BYTES = 1 << 30
 
 
@@ -246,35 +239,14 @@ class Scan(Stream):
         return windows
 
     def _mix(self, run: Run, shuffle: Shuffle, windows: list[Spans], first: int) -> Pieces:
-        stopped = Event()
-
-        def load(number: int) -> deque[Block]:
+        def read(number: int) -> Generator[Block]:
             in_file_order = windows[number].at(np.argsort(windows[number].starts))
-            order_of = partial(seeds.permutation, shuffle.derive(run, self.selection.salt, number))
-            order = cpu_pool().submit(order_of, int(in_file_order.counts.sum())) if self.source.exact else None
             with closing(read_pieces(self.source, in_file_order.ranges(), run, ramp=False)) as pieces:
-                block = concat([piece.block for piece in takewhile(lambda _: not stopped.is_set(), pieces)])
-            if stopped.is_set() or not len(block):
-                return deque()
-            with run.meter.timed("shuffle"):
-                places = order.result() if order else order_of(len(block))
-                return deque(block.permuted(places, block.rows_in(_PIECE_BYTES)))
+                yield from (piece.block for piece in pieces)
 
-        # Loading waits on the shared pool, so it needs a thread of its own.
-        loading = ThreadPoolExecutor(1, "shardflow-window")
-        try:
-            coming = None
-            for number in range(first, len(windows)):
-                window, coming = (coming or loading.submit(load, number)).result(), None
-                left = sum(map(len, window))
-                for piece in window_pieces(window, number, number + 1):
-                    # The next window waits while much of this one is left: a mix of many sources holds one for each.
-                    left -= len(piece.block)
-                    is_due = left * self.source.record_bytes <= _AHEAD_WINDOWS * run.ahead_bytes
-                    if is_due and not coming and number + 1 < len(windows):
-                        coming = loading.submit(load, number + 1)
-                    yield piece
-                    del piece
-        finally:
-            stopped.set()
-            loading.shutdown(wait=False, cancel_futures=True)
+        def window(number: int) -> Window:
+            seed = shuffle.derive(run, self.selection.salt, number)
+            return Window(read(number), seed, int(windows[number].counts.sum()), self.source.exact)
+
+        room = _AHEAD_WINDOWS * run.ahead_bytes // self.source.record_bytes
+        return mixed(map(window, range(first, len(windows))), first, room, run.meter)

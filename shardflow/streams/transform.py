@@ -16,6 +16,7 @@ from shardflow.streams.tasks import MAX_CHUNK, Chunking, Output, run_task
 from shardflow.workers.jobs import IN_PROCESS, Handle, Job
 
 _TASK_SECONDS = 0.04
+_OWN_TASK_BYTES = 48 << 20  # in this process, where few are held at a time
 _TASKS_A_WORKER = 24
 _MAX_TASKS = 192
 _TASKS_IN_THREADS = 2  # beside the one that is asked for
@@ -117,7 +118,8 @@ class Transformer:
     def _learn_from(self, task: _Task) -> None:
         self._result_bytes = self._head_bytes // task.size
         by_time = int(_TASK_SECONDS * task.size / (self._head_seconds + 1e-9))
-        by_size = BLOCK_BYTES // (max(self._result_bytes, task.nbytes // task.size) + 1)
+        most_bytes = BLOCK_BYTES if self._executor.workers else _OWN_TASK_BYTES
+        by_size = most_bytes // (max(self._result_bytes, task.nbytes // task.size) + 1)
         self._wanted = max(1, min(by_time, by_size, max(self._wanted, 16 * task.size)))
         self._head_seconds, self._head_bytes = 0.0, 0
 
