@@ -30,5 +30,7 @@ clean:
 	touch $@
 
 # The last torchdata with DataLoader2, as an oracle. It runs in processes of its own.
+# It has no wheel for newer Pythons, and runs on them without its one extension, which reads S3.
 .tools/torchdata-0.9: | .venv/base
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ torchdata==0.9.0
+	$(BIN)/python -m pip install --quiet --no-deps --python-version 3.11 --target $@ torchdata==0.9.0
+	rm -f $@/torchdata/_torchdata.so

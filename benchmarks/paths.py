@@ -4,6 +4,7 @@
 
 The reference is a plain hand-written loop for the same result, with no sharding, resume or checks. Times are the best
 of three runs in one process, with the start and shutdown of workers included. After the first, footers are known.
+torch's DataLoader spends microseconds on each item of any pipe, so in its column the reference runs inside it too.
 """
 
 import copy
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections import deque
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -31,9 +33,20 @@ INTERFACES = {
     "plain loop": lambda dp: dp,
     "DataLoader2": sf.DataLoader2,
     "2 workers": lambda dp: sf.DataLoader2(dp, num_workers=2),
-    # Given a pipe itself, torch wraps it in 4 µs of bookkeeping an item.
     "torch's DataLoader": lambda dp: torch.utils.data.DataLoader(dp, batch_size=32, collate_fn=unchanged),
 }
+
+
+class Calling:
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return iter(self.make())
+
+
+class BarePipe(Calling, torch.utils.data.IterDataPipe):
+    """The lightest pipe there can be: torch does not wrap an `__iter__` that is inherited."""
 
 
 def unchanged(item):
@@ -175,7 +188,7 @@ def cases(folder):
             write(folder, "large", [pa.table({"x": [rng.bytes(1 << 20) for _ in range(400)]})], row_group_size=20), 8
         ),
         "gzipped tars": compressed,
-        "a slow map": lambda: (sf.IterableWrapper(range(600)).map(busy), lambda: map(busy, range(600))),
+        "a slow map": lambda: (sf.IterableWrapper(range(2400)).map(busy), lambda: map(busy, range(2400))),
     }
 
 
@@ -215,7 +228,9 @@ def main() -> None:
                 least = best_time(reference)
                 # A copy, so that no run reuses a sort.
                 times = [best_time(lambda run=run, dp=dp: run(copy.deepcopy(dp))) for run in INTERFACES.values()]
-                cells = " | ".join(f"{each / least:.2f}\N{MULTIPLICATION SIGN}" for each in times)
+                in_torch = best_time(partial(INTERFACES["torch's DataLoader"], BarePipe(reference)))
+                ratios = [*(each / least for each in times[:-1]), times[-1] / in_torch]
+                cells = " | ".join(f"{ratio:.2f}\N{MULTIPLICATION SIGN}" for ratio in ratios)
                 print(f"| {name} | {least * 1000:,.1f} ms | {cells} |", flush=True)
     for workers in (0, 1) if is_wanted("trainer") else ():
         slowdown = trainer_slowdown(shards_of("clicks", DATA, 0, 0.5), workers)

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shardflow as sf
+from shardflow.distributed.launch import join_torchrun
 
 Step = Callable[[nn.Module, torch.optim.Optimizer, Any, sf.EpochStats], None]
 
@@ -39,10 +40,7 @@ def join_ranks() -> Iterator[torch.device]:
     if "RANK" not in os.environ or dist.is_initialized():
         yield device
         return
-    # torchrun keeps its store over a restart, with the dead ranks' addresses in it, so each attempt takes a prefix.
-    store, rank, ranks = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=ranks)
+    join_torchrun("nccl" if device.type == "cuda" else "gloo")
     try:
         yield device
     finally:

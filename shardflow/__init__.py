@@ -15,8 +15,9 @@ from shardflow.dataloader2 import (
 from shardflow.distributed.reduce import all_reduce
 from shardflow.distributed.stats import EpochStats
 from shardflow.errors import CorruptDataError, PeerError, StateError, UnevenError, WorkerError
-from shardflow.pipe import Pipe, offer, register
+from shardflow.pipe import Pipe
 from shardflow.readers import IterableWrapper, mix, read_parquet, read_webdataset
+from shardflow.registry import offer, register
 from shardflow.sharding import SHARDING_PRIORITIES
 from shardflow.sort import sample_sort
 from shardflow.storage import Cache, FileChangedError, StorageError

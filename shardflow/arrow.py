@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,7 @@ def transpose(records: Sequence[Any]) -> dict[Any, list[Any]]:
     for record in records:
         if record.keys() != names:
             raise ValueError(f"only some records of a batch have {sorted(map(str, record.keys() ^ names))}")
-    return {name: [record[name] for record in records] for name in names}
+    return {name: list(map(itemgetter(name), records)) for name in names}
 
 
 def from_records(records: Sequence[Any]) -> pa.Table:

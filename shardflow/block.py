@@ -7,7 +7,7 @@ blocks for speed, and it is why the number of workers never shows in the output.
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -20,6 +20,7 @@ from shardflow.gather import take_in_threads, take_table
 
 Indices: TypeAlias = NDArray[np.int64]
 _THREADED_ROWS = 20_000
+_FLAT = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 class Block(ABC):
@@ -246,13 +247,13 @@ def expand_runs(starts: NDArray[np.integer], sizes: NDArray[np.integer]) -> Indi
 
 def estimate_bytes(value: Any, depth: int = 4) -> int:
     """Roughly the memory that a Python record holds. Long lists are sampled."""
+    if type(value) in _FLAT:
+        return sys.getsizeof(value)
     if depth and isinstance(value, dict):
-        return sys.getsizeof(value) + sum(estimate_bytes(item, depth - 1) for item in value.values())
+        return sys.getsizeof(value) + sum(map(estimate_bytes, value.values(), repeat(depth - 1)))
     if depth and isinstance(value, list | tuple) and value:
         sample = value[:: len(value) // 8 + 1]
-        return sys.getsizeof(value) + sum(estimate_bytes(item, depth - 1) for item in sample) * len(value) // len(
-            sample
-        )
+        return sys.getsizeof(value) + sum(map(estimate_bytes, sample, repeat(depth - 1))) * len(value) // len(sample)
     if isinstance(nbytes := getattr(value, "nbytes", None), int):
         return 100 + nbytes
     if hasattr(value, "getbands"):  # a Pillow image

@@ -1,8 +1,10 @@
 """The errors that are shardflow's own, and how any error travels between processes."""
 
 import pickle
+import signal
 import traceback
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 import cloudpickle
 
@@ -65,3 +67,16 @@ def add_context(error: BaseException, context: str) -> None:
         error.args = (f"{error.args[0]} [{context}]",)
     else:
         error.add_note(f"[{context}]")
+
+
+def cause_of_death(code: int | None) -> str:
+    """A process's exit code in words."""
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL; the system may have run out of memory"
+    return f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
+
+
+def no_such_column(name: str, names: list[str], where: str = "") -> str:
+    guess = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, names, 1))
+    shown = ", ".join(names[:40]) + (f" and {len(names) - 40} more" if len(names) > 40 else "")
+    return f"there is no column {name!r}{where}.{guess} The columns are: {shown}."

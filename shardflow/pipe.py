@@ -18,7 +18,7 @@ from shardflow.block import Block
 from shardflow.distributed.peers import Peers
 from shardflow.engine import standalone, writing
 from shardflow.engine.prepare import SortResults
-from shardflow.foreign import Foreign, Guest, share_a_fork
+from shardflow.opaque.foreign import Foreign, Guest, share_a_fork
 from shardflow.plan import ops
 from shardflow.plan.explain import explain, outline
 from shardflow.plan.node import Op, Setting
@@ -57,7 +57,7 @@ class Pipe(_Iteration, Guest, IterDataPipe):
     Iterating a pipe runs it in this process, with the sharding that was applied to it, and counts as one epoch.
     """
 
-    # Built on the loader, and so attached by `offer`.
+    # Built on the loader, and so attached by `registry.offer`.
     as_dataset: Callable[..., torch.utils.data.IterableDataset[Any]]
     as_node: Callable[..., Any]
 
@@ -305,7 +305,7 @@ class Pipe(_Iteration, Guest, IterDataPipe):
         """Stages registered with `functional_datapipe`, whose results are opaque, and an opaque pipe's attributes."""
         if name in IterDataPipe.functions:
             register = IterDataPipe.functions[name]
-            return wraps(register, ("__doc__",))(lambda *args, **kwargs: _adopted(register(self, *args, **kwargs)))
+            return wraps(register, ("__doc__",))(lambda *args, **kwargs: adopted(register(self, *args, **kwargs)))
         retired.refuse_stage(name)
         # With an `apply_sharding` of its own, torch would take the wrapper for a second sharding point.
         if not name.startswith(("_", "apply_sharding")) and (wrapped := vars(self).get("wrapped")) is not None:
@@ -422,20 +422,8 @@ def _from_last_batch(pipe: Any) -> Pipe | None:
     return batches.map(pipe.fn, pipe.input_col, pipe.output_col)
 
 
-def _adopted(result: Any) -> Any:
+def adopted(result: Any) -> Any:
+    """What a registered stage returned, with any pipes in it as ours."""
     if isinstance(result, list | tuple):
-        return type(result)(map(_adopted, result))
+        return type(result)(map(adopted, result))
     return as_pipe(result) if isinstance(result, IterDataPipe) else result
-
-
-def offer(name: str, make: Callable[..., Any]) -> None:
-    """Give every `Pipe` the method `make(pipe, ...)`, for classes that are built on this module."""
-    method = wraps(make, ("__doc__",), ())(lambda self, *args, **kwargs: _adopted(make(self, *args, **kwargs)))
-    setattr(Pipe, name, method)
-
-
-def register(name: str) -> None:
-    """Offer one of `Pipe`'s methods on torch's own pipes too."""
-    method = getattr(Pipe, name)
-    stage = wraps(method, ("__doc__",))(lambda datapipe, *args, **kwargs: method(as_pipe(datapipe), *args, **kwargs))
-    IterDataPipe.functions.setdefault(name, stage)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, IterDataPipe
 
-from shardflow.foreign import Foreign
+from shardflow.opaque.foreign import Foreign
 from shardflow.pipe import Pipe, as_pipe, combine
 from shardflow.plan.ops import MixOp
 from shardflow.plan.sources import ReadFiles, ReadOpaque, ReadSequence

@@ -1,5 +1,6 @@
 """Seeds as pure functions of where they are used. Saved states depend on every value here staying as it is."""
 
+import ctypes
 import hashlib
 import json
 import random
@@ -14,6 +15,7 @@ from shardflow.block import Indices
 _GOLDEN = 0x9E3779B97F4A7C15
 _MAX_TABLED = 1 << 22
 _FEISTEL_ROUNDS = 6
+_TWISTER_BYTES = 4 * 625
 _CACHED_KEYS = 1 << 15
 
 
@@ -95,16 +97,28 @@ def seed_globals(seed: int) -> None:
 
 
 class GlobalState:
-    """A snapshot of the three global generators."""
+    """A snapshot of the three global generators. It is quicker given the one that they were last restored `since`."""
 
-    def __init__(self) -> None:
+    def __init__(self, since: "GlobalState | None" = None) -> None:
         self._python = random.getstate()
-        self._numpy: Any = np.random.get_state(legacy=False)
-        if "key" in self._numpy["state"]:  # restored from a list in 3 µs, from an array in 45
-            self._numpy["state"]["key"] = self._numpy["state"]["key"].tolist()
         self._torch = torch.default_generator.get_state()
+        # NumPy takes 45 µs to give its state, and 1 to show that it has not moved. Only a spare normal leaves no trace.
+        self._twister = _twister_bytes()
+        if since and self._twister and since._twister == self._twister and not since._numpy["has_gauss"]:
+            self._numpy: Any = since._numpy
+            return
+        self._numpy = np.random.get_state(legacy=False)
+        if self._twister:  # restored from a list in 3 µs, from an array in 45
+            self._numpy["state"]["key"] = self._numpy["state"]["key"].tolist()
 
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.default_generator.set_state(self._torch)
+
+
+def _twister_bytes() -> bytes | None:
+    """The words and the position of NumPy's global generator, unless the user has put in one of another kind."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    is_twister = type(generator) is np.random.MT19937
+    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) if is_twister else None

@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from shardflow.distributed.group import membership
 from shardflow.distributed.moments import Moments, merge, square
@@ -79,7 +78,7 @@ def all(
     result = piece.local.all(piece.dims, keepdim=True)
     if not piece.is_local:
         piece.agree()
-        result = piece.extreme(result.to(torch.uint8), dist.ReduceOp.MIN).to(result.dtype)
+        result = piece.extreme(result.to(torch.uint8), "min").to(result.dtype)
     return piece.reduced(result, keepdim)
 
 
@@ -95,7 +94,7 @@ def softmax(x: torch.Tensor, dim: int, *, shard_dim: int = 0, group: Any = None)
     values = piece.local.to(_accumulator(x))
     fixed = values.detach()
     largest = fixed.amax(dim, keepdim=True) if piece.count else fixed.sum(dim, keepdim=True) - math.inf
-    powers = (values - piece.extreme(largest, dist.ReduceOp.MAX)).exp()
+    powers = (values - piece.extreme(largest, "max")).exp()
     return piece.mapped((powers / piece.share(piece.add(powers.sum(dim, keepdim=True)))).to(dtype))
 
 

@@ -1,8 +1,12 @@
 """Any value as one buffer, for other processes of the same job. Arrays and tensors are rebuilt in place."""
 
+import ctypes
 import io
 import math
+import os
 import pickle
+import sys
+import tempfile
 from typing import Any
 
 import cloudpickle
@@ -14,6 +18,8 @@ from shardflow.collector import collector_paused
 
 _ALIGNMENT = 64
 _PADDING = memoryview(bytes(_ALIGNMENT))
+_CLOSE_ON_EXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _tensor_from_bytes(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
@@ -70,6 +76,17 @@ def allocate(nbytes: int) -> memoryview:
 def allocate_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """`np.empty`, from the same pool."""
     return np.ndarray(shape, dtype, allocate(math.prod(shape) * dtype.itemsize))
+
+
+def anonymous_file(label: str) -> int:
+    """The descriptor of a file with no name, which on Linux is memory. `label` shows in /proc."""
+    if sys.platform != "linux":
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+    descriptor = _libc.memfd_create(label.encode(), _CLOSE_ON_EXEC)  # conda's Python has no `os.memfd_create`
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
 
 
 def pack(value: Any) -> memoryview:

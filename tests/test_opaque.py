@@ -236,16 +236,23 @@ def test_an_error_inside_it_reaches_every_rank(workers):
     assert run_ranks(2, on_rank) == [True, True]
 
 
-def test_a_pipe_that_starts_to_draw_late_is_still_dealt_right():
+@pytest.mark.parametrize("wrap", [sf.IterableWrapper, lambda pipe: pipe], ids=["our filter", "their filter"])
+@pytest.mark.parametrize("quiet_until", [0, 250])
+def test_a_pipe_that_starts_to_draw_late_is_still_dealt_right(wrap, quiet_until):
     class Late(IterDataPipe):
         def __iter__(self):
             yield from range(300)
-            yield from random.sample(range(300, 400), 100)
+            left = list(range(300, 400))
+            while left:  # an odd number of normals leaves NumPy a spare one
+                draw = random.random() + np.random.randn() + float(torch.rand(()))
+                yield left.pop(int(1000 * draw) % len(left))
 
-    assert sorted(load(sf.IterableWrapper(Late()).sharding_filter().map(int), num_workers=2)) == list(range(400))
-    found = load(sf.IterableWrapper(Late()).sharding_filter().map(noisy), num_workers=2)
+    def stage(number):
+        return (number, None) if number < quiet_until else (number, noisy(number)[1] + np.random.randn())
+
+    found = load(wrap(Late()).sharding_filter().map(stage), num_workers=3)
     assert sorted(number for number, _ in found) == list(range(400))
-    assert len({draw for _, draw in found}) == 400
+    assert len({draw for _, draw in found} - {None}) == 400 - quiet_until
 
 
 def test_the_users_pipes_are_left_unsharded():

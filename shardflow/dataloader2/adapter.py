@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from torch.utils.data import IterDataPipe
 
 from shardflow import retired
-from shardflow.foreign import Foreign
+from shardflow.opaque.foreign import Foreign
 
 __all__ = ["Adapter", "Shuffle"]
 __getattr__ = retired.module_getattr(__name__)

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from shardflow.dataloader2.services import InitFn, ResetFn, SeedGenerator, WorkerInfo
-from shardflow.foreign import Foreign
+from shardflow.opaque.foreign import Foreign
 from shardflow.sharding import MULTIPROCESSING
 from shardflow.workers.jobs import Executor, Job
 

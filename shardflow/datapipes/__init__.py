@@ -6,7 +6,7 @@ from torch.utils.data import DataChunk, IterDataPipe, functional_datapipe
 
 from shardflow import compat, retired
 from shardflow.datapipes import iter
-from shardflow.pipe import register
+from shardflow.registry import register
 
 __all__ = ["DataChunk", "functional_datapipe", "iter"]
 __getattr__ = retired.module_getattr(__name__)

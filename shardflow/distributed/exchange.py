@@ -123,9 +123,9 @@ class _Window:
     @classmethod
     def create(cls) -> "_Window | None":
         try:
-            window = cls(os.memfd_create(f"shardflow-{secrets.token_hex(16)}"), writable=True)
+            window = cls(wire.anonymous_file(f"shardflow-{secrets.token_hex(16)}"), writable=True)
             return window if window.address else None
-        except (AttributeError, OSError):  # not Linux, or no /proc
+        except OSError:  # no /proc
             return None
 
     @classmethod

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from shardflow.errors import Failure, PeerError
+from shardflow.errors import Failure, PeerError, cause_of_death
 from shardflow.threads import thread_count
 
 Result = TypeVar("Result")
@@ -29,6 +29,14 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def join_torchrun(backend: str) -> None:
+    """`init_process_group`, for a job that may be restarted."""
+    # torchrun keeps its store over a restart, with the dead ranks' addresses in it, so each attempt takes a prefix.
+    store, rank, ranks = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+
+
 def on_ranks(work: Callable[[], Result], ranks: int) -> Result | None:
     """Rank 0's `work()`, with the default process group initialised.
 
@@ -36,7 +44,7 @@ def on_ranks(work: Callable[[], Result], ranks: int) -> Result | None:
     loopback, raises the first error among them, and leaves none running, however it ends.
     """
     if under_torchrun():
-        dist.init_process_group("gloo")
+        join_torchrun("gloo")
         try:
             result = work()
             return None if dist.get_rank() else result
@@ -82,9 +90,7 @@ def _await_result(processes: Sequence[BaseProcess], answers: Sequence[Connection
 
 def _death(rank: int, process: BaseProcess) -> Exception:
     process.join()
-    code = process.exitcode or 0
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-    return RuntimeError(f"rank {rank} {how}" + ", perhaps for lack of memory" * (code == -signal.SIGKILL))
+    return RuntimeError(f"rank {rank} {cause_of_death(process.exitcode)}")
 
 
 def _stop(processes: Sequence[BaseProcess]) -> None:

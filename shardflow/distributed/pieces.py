@@ -4,7 +4,7 @@ import hashlib
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -81,10 +81,10 @@ class Piece:
             result = Share.apply(result, group)
         return result
 
-    def extreme(self, partial: torch.Tensor, op: Any) -> torch.Tensor:
+    def extreme(self, partial: torch.Tensor, which: Literal["min", "max"]) -> torch.Tensor:
         """The minimum or maximum of the ranks' partial results, with no gradient."""
         for _, group in self._cuts:
-            partial = reduce_tensor(partial, op, group)
+            partial = reduce_tensor(partial, dist.ReduceOp.MIN if which == "min" else dist.ReduceOp.MAX, group)
         return partial
 
     def reduced(self, result: torch.Tensor, keepdim: bool) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch.utils.data import IterDataPipe, get_worker_info
 from shardflow.distributed.peers import Peers, membership
 from shardflow.engine.epoch import Epoch
 from shardflow.engine.prepare import SortResults
-from shardflow.foreign import Foreign, Host
+from shardflow.opaque.foreign import Foreign, Host
 from shardflow.plan.node import Setting
 from shardflow.plan.ops import Shard, Sort
 from shardflow.plan.plan import Chain, Plan

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from shardflow.block import Indices
-from shardflow.foreign import Host
+from shardflow.opaque.foreign import Host
 from shardflow.sort import Sorted
 from shardflow.sources.base import FileSource
 from shardflow.streams.stream import Stream

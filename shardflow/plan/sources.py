@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardflow.foreign import Foreign
+from shardflow.opaque.foreign import Foreign
 from shardflow.plan.node import Node, Op, Site
 from shardflow.sources.base import Files
 from shardflow.stages.base import RecordStage

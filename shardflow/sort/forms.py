@@ -13,7 +13,6 @@ from torch.utils.data import DataChunk
 from shardflow import arrow
 from shardflow.block import Batches, Block, Columns, Indices, Objects, concat, joined_positions
 from shardflow.sort.pickled import Pickled, pickle_all
-from shardflow.sources.webdataset import slots
 from shardflow.sources.webdataset.samples import Samples
 
 Kind = Literal["columns", "samples", "batches", "lists", "values", "pickles"]
@@ -75,7 +74,8 @@ class Form:
         offsets = members.offsets.to_numpy()
         table = pa.Table.from_struct_array(members.flatten())
         if self.kind == "samples":
-            return _samples(_restored(heads, self.schema.remove(len(heads))), table, offsets - offsets[0], positions)
+            firsts = _restored(heads, self.schema.remove(len(heads)))
+            return Samples.from_tables(firsts, table, offsets - offsets[0], positions)
         table = _restored(list(map(storable, table.columns)), pa.schema(self.schema[0].type))
         return Batches(Columns(table), offsets - offsets[0], list if self.kind == "lists" else DataChunk, positions)
 
@@ -96,12 +96,10 @@ def flatten(block: Block) -> tuple[Form, list[pa.Array]]:
     if isinstance(block, Columns):
         return Form("columns", block.table.schema), [storable(column) for column in block.table.columns]
     if isinstance(block, Samples):
-        heads, files = block.heads.table, _members(block.files)
-        files = _nest(pa.table({"field": files["field"], "data": slots.values(files["data"])}), block.files.offsets)
-        return Form("samples", heads.schema.append(pa.field("files", files.type))), [
-            *map(storable, heads.columns),
-            files,
-        ]
+        heads, files, offsets = block.to_tables()
+        nested = _nest(files, offsets)
+        schema = heads.schema.append(pa.field("files", nested.type))
+        return Form("samples", schema), [*map(storable, heads.columns), nested]
     if isinstance(block, Batches) and _is_nested(block):
         schema = pa.schema({"members": pa.struct(_members(block).schema)})
         return Form(_BATCH_KINDS[block.wrapper], schema), [_nest(_members(block), block.offsets)]
@@ -178,13 +176,3 @@ def _members(batches: Batches) -> pa.Table:
 def _nest(members: pa.Table, offsets: Indices) -> pa.Array:
     rows = pa.StructArray.from_arrays(list(map(storable, members.columns)), members.column_names)
     return pa.LargeListArray.from_arrays(offsets, rows)
-
-
-def _samples(heads: pa.Table, files: pa.Table, offsets: Indices, positions: Indices) -> Samples:
-    data = storable(files["data"])
-    edges = np.frombuffer(data.buffers()[1], np.int64, len(data) + 1, 8 * data.offset)
-    files = pa.table({
-        "field": storable(files["field"]).dictionary_encode(),
-        "data": slots.over(data.buffers()[2], edges[:-1], np.diff(edges)),
-    })  # fmt: skip
-    return Samples(Columns(heads), Batches(Columns(files), offsets), positions)

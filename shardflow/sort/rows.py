@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from shardflow import arrow
 from shardflow.block import Block, Columns, Indices, concat
+from shardflow.errors import no_such_column
 from shardflow.gather import take_rows
 from shardflow.sort.digits import KeyColumn, has_digits
 from shardflow.sort.forms import PICKLES, Form, Keyed, flatten, storable
@@ -143,7 +144,7 @@ def _key_values(block: Block, form: Form, columns: list[pa.Array], options: Sort
         return [columns[0] if form.kind == "values" else plain_keys(block.records())]
     if isinstance(block, Columns):
         if missing := [name for name in names if name not in form.schema.names]:
-            raise KeyError(f"global_sort: there is no column {missing[0]!r}; the columns are {form.schema.names}")
+            raise KeyError(f"global_sort: {no_such_column(missing[0], form.schema.names)}")
         return [columns[form.schema.names.index(name)] for name in names]
     if hasattr(block, "column"):
         return [storable(block.column(name)) for name in names]

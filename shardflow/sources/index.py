@@ -7,7 +7,6 @@ name, size and version, and the columns that its reader needs. The schema's meta
 import hashlib
 import json
 import posixpath
-import re
 import socket
 import struct
 import zlib
@@ -19,13 +18,12 @@ from os import PathLike
 from typing import Any, TypeAlias
 
 import pyarrow as pa
-from fsspec.utils import glob_translate
 
 from shardflow.meter import Meter
 from shardflow.sources.base import Files
 from shardflow.storage import Storage, StoredFile, redact
 from shardflow.storage.listing import expand_braces, shared_folder
-from shardflow.storage.urls import absolute, is_local, split_glob
+from shardflow.storage.urls import absolute, glob_matcher, is_local, split_glob
 
 VERSION = 1
 _MAGIC = b"shardflow index\n"
@@ -163,7 +161,7 @@ def _select(
                 found.append((path, ""))
                 continue
             folder, pattern = split_glob(path.rstrip("/"))
-            below = re.compile(glob_translate(pattern or "**") + "|" + glob_translate(f"{pattern}/**"))
+            below = glob_matcher(pattern)
             urls = sorted(
                 url for url in rows_by_url if url.startswith(folder + "/") and below.match(url[len(folder) + 1 :])
             )

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import TypeAlias
 
+from fsspec.utils import glob_translate
+
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+::)*[A-Za-z][A-Za-z0-9+.-]+://")
@@ -56,6 +58,11 @@ def split_glob(url: str) -> tuple[str, str]:
         return url, ""
     cut = url.rfind("/", 0, wildcard.start())
     return url[: cut + (url[: cut + 1].endswith("://") or not cut)], url[cut + 1 :]
+
+
+def glob_matcher(pattern: str) -> re.Pattern[str]:
+    """Matches the relative paths that `pattern` names, and those below them. An empty pattern names all."""
+    return re.compile(glob_translate(pattern or "**") + "|" + glob_translate(f"{pattern}/**"))
 
 
 def _path_start(url: str) -> int:

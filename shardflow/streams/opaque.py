@@ -1,6 +1,5 @@
 """The stream over an opaque part, with the per-record stages right behind it."""
 
-import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -8,13 +7,11 @@ from itertools import chain, islice
 from time import perf_counter
 from typing import Any
 
-from torch.utils.data import DataChunk
-
 from shardflow import seeds
 from shardflow.block import Objects, estimate_bytes
-from shardflow.copies import NotPlain, plain_copy
-from shardflow.draws import DrawingApart
-from shardflow.foreign import Foreign, Host
+from shardflow.copies import NotPlain, pickled_copy, value_copy
+from shardflow.opaque.draws import DrawingApart
+from shardflow.opaque.foreign import Foreign, Host
 from shardflow.sharding import MULTIPROCESSING
 from shardflow.stages.base import RecordStage
 from shardflow.streams.piece import Piece, Pieces, Reader
@@ -141,16 +138,16 @@ def run_opaque(
     size = 1
     with foreign.hosted(host), foreign.seeded(shared_seed, source_seed):
         items: Iterable[Any] = _items(foreign, hand)
-        if is_dealt and not foreign.is_familiar():
-            items = DrawingApart(items, source_seed, wary=True)
+        if is_dealt and foreign.may_draw():
+            items = DrawingApart(items, source_seed)
         try:
             for results in _results(_chunks(items) if can_run_ahead else ([item] for item in items), stages, costs):
                 is_full = len(records) + len(results) >= size or perf_counter() - costs.start > _BLOCK_SECONDS
                 if not (is_full or can_run_ahead):
                     try:  # the pipe may change what it yielded once it is asked for more
-                        results = [*map(_value_copy, results)]
+                        results = [*map(value_copy, results)]
                     except (NotPlain, RecursionError):
-                        results, is_full = _pickled_copy(results) if in_worker else (results, True)
+                        results, is_full = pickled_copy(results) if in_worker else (results, True)
                 records += results
                 if is_full:
                     size = min(8 * size, _MAX_BLOCK_RECORDS, 1 + BLOCK_BYTES // estimate_bytes(records[-1]))
@@ -161,32 +158,6 @@ def run_opaque(
                 yield (records, _spent(costs)), False
             raise
     yield (records, _spent(costs)), True
-
-
-def _value_copy(record: Any) -> Any:
-    """As `plain_copy`, and also of a batch, named tuple or simple object that holds plain data."""
-    try:
-        return plain_copy(record)
-    except NotPlain:
-        if type(record) is DataChunk:
-            return DataChunk(plain_copy(record[:]))
-        if isinstance(record, tuple) and hasattr(record, "_make"):
-            return record._make(plain_copy(tuple(record)))
-        kind: Any = type(record)
-        is_simple = kind.__new__ is object.__new__ and not (hasattr(kind, "__slots__") or hasattr(kind, "__del__"))
-        if not (is_simple and getattr(record, "__dict__", None)):
-            raise
-        twin = object.__new__(kind)
-        vars(twin).update(plain_copy(vars(record)))
-        return twin
-
-
-def _pickled_copy(records: list[Any]) -> tuple[list[Any], bool]:
-    """A copy, or the records themselves and True: then sending them at once either works or says why not."""
-    try:
-        return pickle.loads(pickle.dumps(records, 5)), False
-    except Exception:
-        return records, True
 
 
 def _spent(costs: Costs) -> Costs:

@@ -16,7 +16,8 @@ from shardflow.streams.tasks import MAX_CHUNK, Chunking, Output, run_task
 from shardflow.workers.jobs import IN_PROCESS, Handle, Job
 
 _TASK_SECONDS = 0.04
-_OWN_TASK_BYTES = 48 << 20  # in this process, where few are held at a time
+_LIGHT_TASK_BYTES = 48 << 20  # for stages whose cost is mostly by the call, such as collating columns
+_PYTHON_TASK_BYTES = 512 << 10  # more records than this outgrow an arena of Python's, and each new one faults
 _TASKS_A_WORKER = 24
 _MAX_TASKS = 192
 _TASKS_IN_THREADS = 2  # beside the one that is asked for
@@ -57,7 +58,11 @@ class Transformer:
         random = next((step for step in steps if step.stage.runs_user_code), None)
         self._seed = run.derive(random.key, salt) if random else None
         self._one_to_one = all(stage.one_to_one for stage in self._stages)
-        self._executor = run.executor if any(stage.in_workers for stage in self._stages) else IN_PROCESS
+        is_costly = any(stage.in_workers for stage in self._stages)
+        self._executor = run.executor if is_costly else IN_PROCESS
+        self._task_bytes = BLOCK_BYTES if is_costly else _LIGHT_TASK_BYTES
+        if not self._executor.workers and any(stage.reads_records for stage in self._stages):
+            self._task_bytes = _PYTHON_TASK_BYTES
         self._tasks: deque[_Task] = deque()
         self._input_error: Exception | None = None
         self._wanted = 1
@@ -118,8 +123,7 @@ class Transformer:
     def _learn_from(self, task: _Task) -> None:
         self._result_bytes = self._head_bytes // task.size
         by_time = int(_TASK_SECONDS * task.size / (self._head_seconds + 1e-9))
-        most_bytes = BLOCK_BYTES if self._executor.workers else _OWN_TASK_BYTES
-        by_size = most_bytes // (max(self._result_bytes, task.nbytes // task.size) + 1)
+        by_size = self._task_bytes // (max(self._result_bytes, task.nbytes // task.size) + 1)
         self._wanted = max(1, min(by_time, by_size, max(self._wanted, 16 * task.size)))
         self._head_seconds, self._head_bytes = 0.0, 0
 

@@ -6,7 +6,6 @@ The memory has no name, so nothing is left to clean up after a kill, and the siz
 import os
 import socket
 import struct
-import tempfile
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -40,11 +39,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 def store(value: Any) -> int:
     """The descriptor of new shared memory that holds `value`."""
     parts = wire.encode(value)
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("shardflow")
-    else:
-        descriptor, path = tempfile.mkstemp()
-        os.unlink(path)
+    descriptor = wire.anonymous_file("shardflow")
     with open(descriptor, "wb", closefd=False) as memory:
         memory.writelines(parts)
     return descriptor

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import resource
 import select
-import signal
 import socket
 import weakref
 from collections import deque
@@ -19,7 +18,7 @@ from typing import Any
 import cloudpickle
 
 from shardflow import wire
-from shardflow.errors import WorkerError
+from shardflow.errors import WorkerError, cause_of_death
 from shardflow.workers import channel
 from shardflow.workers.channel import Kind, Message
 from shardflow.workers.jobs import Executor, Handle, Job
@@ -95,7 +94,7 @@ class WorkerPool(Executor):
         for number, process in enumerate(self._processes):
             if any(descriptor == process.sentinel for descriptor, _ in events):
                 process.join()
-                error = WorkerError(f"worker {number} (process {process.pid}) {_cause_of_death(process.exitcode)}")
+                error = WorkerError(f"worker {number} (process {process.pid}) {cause_of_death(process.exitcode)}")
                 self.close()
                 raise error
 
@@ -189,12 +188,6 @@ def _allow_descriptors_in_flight() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-
-
-def _cause_of_death(code: int | None) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed by SIGKILL; the system may have run out of memory"
-    return f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
 
 
 def _stop(owner: int, processes: list[BaseProcess], orders: list[socket.socket], others: list[socket.socket]) -> None:

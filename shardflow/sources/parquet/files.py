@@ -4,14 +4,13 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from difflib import get_close_matches
 from os import PathLike
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardflow.errors import CorruptDataError
+from shardflow.errors import CorruptDataError, no_such_column
 from shardflow.meter import Meter
 from shardflow.sources.index import Index, IndexableFiles, Progress, is_current, read_index
 from shardflow.sources.parquet.catalog import Entry, from_index, to_index
@@ -154,7 +153,8 @@ class ParquetFiles(IndexableFiles):
         wanted = list(fields) if self._columns is None else self._columns
         for name in wanted:
             if name not in fields:
-                raise ValueError(_no_such_column(name, list(fields), stored[0][0]))
+                where = f" in {stored[0][0]} or any other file"
+                raise ValueError(f"read_parquet: {no_such_column(name, list(fields), where)}")
         row_filter = self._filter if self._filter and not self._filter.fits(pa.schema(from_folders)) else None
         needed = dict.fromkeys([*wanted, *(row_filter.columns(pa.schema(fields.values())) if row_filter else [])])
         unified = unify(
@@ -192,9 +192,3 @@ def _fields_among(schema: pa.Schema, names: Mapping[str, None], origin: str) -> 
         if count > 1 and name in names:
             raise ValueError(f"read_parquet: {origin} has {count} columns named {name!r}: leave it out with `columns`")
     return [workable_field(field) for field in schema if field.name in names]
-
-
-def _no_such_column(name: str, names: list[str], origin: str) -> str:
-    guess = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, names, 1))
-    shown = ", ".join(names[:40]) + (f" and {len(names) - 40} more" if len(names) > 40 else "")
-    return f"read_parquet: there is no column {name!r} in {origin} or any other file.{guess} The columns are: {shown}."

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from shardflow.block import Batches, Block, Columns, Indices, joined_positions
 from shardflow.collector import collector_paused
+from shardflow.gather import text_offsets
 from shardflow.sources.webdataset import slots
 from shardflow.sources.webdataset.names import to_bytes, to_text
 
@@ -82,6 +83,20 @@ class Samples(Block):
 
     def compact(self) -> Self:
         return type(self)(self.heads.compact(), self.files.compact(), self.positions)
+
+    def to_tables(self) -> tuple[pa.Table, pa.Table, Indices]:
+        """The samples as plain Arrow: a row for each, a row for each of their files, and each one's first file."""
+        files = self._file_table
+        plain = pa.table({"field": files["field"], "data": slots.values(files["data"])})
+        return self.heads.table, plain, self.files.offsets
+
+    @classmethod
+    def from_tables(cls, heads: pa.Table, files: pa.Table, offsets: Indices, positions: Indices) -> Self:
+        data = files["data"].chunk(0) if files["data"].num_chunks == 1 else files["data"].combine_chunks()
+        edges = text_offsets(data)
+        in_slots = slots.over(data.buffers()[2], edges[:-1], np.diff(edges))
+        table = pa.table({"field": files["field"].dictionary_encode(), "data": in_slots})
+        return cls(Columns(heads), Batches(Columns(table), offsets), positions)
 
     def __reduce__(self) -> tuple[Any, ...]:
         table = self._file_table

@@ -16,7 +16,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data.datapipes import iter as torch_pipes
 
 from shardflow import seeds
-from shardflow.draws import DrawingApart
+from shardflow.opaque.draws import DrawingApart
 from shardflow.sharding import DISTRIBUTED, MULTIPROCESSING, refuse_overlap
 
 _SEARCH_DEPTH = 4
@@ -109,6 +109,10 @@ def _is_familiar(pipe: Any) -> bool:
     return type(pipe) in _FAMILIAR or type(pipe).__module__.startswith("shardflow.")
 
 
+def _wraps_a_container(pipe: Any) -> bool:
+    return type(pipe) is torch_pipes.IterableWrapper and type(pipe.iterable) in (list, tuple, range)
+
+
 def share_a_fork(pipes: Iterable[Any]) -> bool:
     """Whether two of them are branches of one `fork` or `demux`, and so must run in one process."""
     return any(count > 1 for count in Counter(id(fork) for pipe in pipes for fork in Foreign(pipe).forks()).values())
@@ -168,8 +172,9 @@ class Foreign:
     def yields_batches(self) -> bool:
         return next((mark for mark in map(_batches, self._paths[0]) if mark is not None), False)
 
-    def is_familiar(self) -> bool:
-        return all(map(_is_familiar, self.pipes()))
+    def may_draw(self) -> bool:
+        """Whether it might use the global generators."""
+        return not all(_is_familiar(pipe) or _wraps_a_container(pipe) for pipe in self.pipes())
 
     def can_run_ahead(self) -> bool:
         """Nobody could tell if its items were gathered before they are used, and none of them holds a file open."""
@@ -178,7 +183,7 @@ class Foreign:
             outer = takewhile(lambda pipe: not getattr(type(pipe), "closes_files", False), path)
             return any(isinstance(pipe, torch_pipes.FileOpener) for pipe in outer)
 
-        return self.is_familiar() and not any(map(leaves_files_open, self._paths))
+        return all(map(_is_familiar, self.pipes())) and not any(map(leaves_files_open, self._paths))
 
     def unsharded_source(self) -> Any | None:
         """A source whose records would certainly come from every copy of this part."""
@@ -245,9 +250,12 @@ class Foreign:
                 if callable(getattr(type(pipe), "set_seed", None)):
                     pipe.set_seed(seed)
                 deals = isinstance(pipe, torch_pipes.ShardingFilter) and pipe.num_of_instances > 1
-                if deals and not isinstance(pipe.source_datapipe, DrawingApart):
-                    stack.callback(setattr, pipe, "source_datapipe", pipe.source_datapipe)
-                    pipe.source_datapipe = DrawingApart(pipe.source_datapipe, seed, wary=False)
+                source: Any = pipe.source_datapipe if deals else None
+                if deals and not isinstance(source, DrawingApart) and Foreign(source).may_draw():
+                    is_torchs = type(pipe).__iter__ is torch_pipes.ShardingFilter.__iter__
+                    kept = (pipe.instance_id, pipe.num_of_instances) if is_torchs else (0, 1)
+                    stack.callback(setattr, pipe, "source_datapipe", source)
+                    pipe.source_datapipe = DrawingApart(source, seed, *kept)
             yield
 
     @contextmanager
