@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-newest lint clean
 
 demo: .venv/base
 	$(BIN)/shardflow demo
@@ -11,6 +11,14 @@ demo: .venv/base
 test: .venv/test .tools/torchdata-0.9
 	scripts/get-s3-server
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+# The newest release of every library, under the Python that NEWEST names.
+NEWEST ?= $(PYTHON)
+test-newest: .venv/test .tools/torchdata-0.9
+	scripts/get-s3-server
+	$(NEWEST) -m venv .tools/newest
+	.tools/newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[test]'
+	SHARDFLOW_TORCHDATA_PYTHON=$(abspath $(BIN))/python .tools/newest/bin/pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/test
 	$(BIN)/ruff check

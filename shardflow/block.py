@@ -161,7 +161,7 @@ class Columns(Block):
         table = take(self.table.append_column("", pa.array(self.positions)), order, size)
         last = self.table.num_columns
         parts = type(self)(table.remove_column(last), are_own=True).split(size)
-        return [part.placed(chunk.to_numpy()) for part, chunk in zip(parts, table[last].chunks, strict=True)]
+        return [part.placed(table[last].slice(number * size, size).to_numpy()) for number, part in enumerate(parts)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrow's own pickle of a slice carries the whole parent.

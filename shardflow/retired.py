@@ -26,6 +26,7 @@ _INSTEAD = {
     "ZipArchiveLoader load_from_zip": "decompress(), then flatmap() over each ZipFile's members",
     "RarArchiveLoader load_from_rar": "flatmap() with the rarfile library",
     "TFRecordLoader load_from_tfrecord": "flatmap() with a TFRecord reader",
+    "RoutedDecoder routed_decode": "webdataset() and decode(), or map(); torch has removed it",
     "Dropper Slicer Flattener drop slice flatten": "map() with a function that picks the fields",
     "HashChecker check_hash": "map() with hashlib.file_digest",
     "InBatchShuffler in_batch_shuffle": "shuffle() before batch()",

@@ -22,7 +22,6 @@ Collated: TypeAlias = tuple[list[Any], list[Any] | None]
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 _DTYPES = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, "bBhHiIqQefd")}
-_MAX_CHUNKS = 2
 _ROW_COPY_WIDTH = 128  # from here on, copying row by row beats assigning through the mask
 
 
@@ -63,7 +62,7 @@ class Collate(RecordStage):
     def _batches(self, members: Columns, offsets: Indices) -> list[Any]:
         """Numbers that are the block's own become tensors where they lie, but for batches that span two chunks."""
         table = members.table
-        if not members.are_own or self.format == "arrow" or table[0].num_chunks > _MAX_CHUNKS:
+        if not members.are_own or self.format == "arrow" or not table.num_columns or table[0].num_chunks > 2:
             return self._table(table, Cuts(offsets.tolist()))
         ends = offsets_of(list(map(len, table[0].chunks)))
         edges = np.union1d(offsets.searchsorted(ends), offsets.searchsorted(ends, "right") - 1)

@@ -4,13 +4,17 @@ import io
 from typing import Any, TypeAlias
 
 import numpy as np
-import simplejpeg
 import torch
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from shardflow import wire
 from shardflow.errors import CorruptDataError
+
+try:
+    import simplejpeg
+except ModuleNotFoundError:  # it has no wheel for the newest Python
+    simplejpeg = None
 
 Pixels: TypeAlias = NDArray[np.uint8]
 
@@ -40,7 +44,7 @@ def decode_image(data: bytes, kind: str, size: int | None) -> Any:
 
 def _decode_jpeg(data: bytes, size: int | None) -> Pixels | None:
     """None for what is left to Pillow: other formats, CMYK, and JPEGs with flaws, some of which it can read."""
-    if not data.startswith(b"\xff\xd8"):
+    if not (simplejpeg and data.startswith(b"\xff\xd8")):
         return None
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)

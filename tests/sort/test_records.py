@@ -308,7 +308,7 @@ def test_ranks_that_ask_for_different_sorts_are_refused():
 @pytest.mark.parametrize(
     ("data", "key", "error", "message"),
     [
-        (table_of(3), "missing", KeyError, "no column 'missing'.*'key', 'id'"),
+        (table_of(3), "missing", KeyError, "no column 'missing'.*key, id"),
         ([{"a": 1}, {"b": 2}], "a", KeyError, "record .* has no column 'a'.*'b'"),
         ([(1, 2)], "a", TypeError, "names a column.*function"),
         (table_of(3), None, TypeError, "dicts; give it a key"),

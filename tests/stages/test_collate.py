@@ -133,3 +133,27 @@ def test_arrow_batches_span_row_groups(tmp_path):
 
 def test_a_collate_function_gets_the_records():
     assert list(sf.IterableWrapper(range(5)).batch(2).collate(sum)) == [1, 5, 4]
+
+
+@pytest.mark.parametrize("size", [7, 1000, 30_000])
+@pytest.mark.parametrize("sort", [False, True])
+def test_changing_a_shuffled_batch_in_place_changes_no_other_batch_or_epoch(tmp_path, monkeypatch, size, sort):
+    monkeypatch.setattr("shardflow.streams.windows._PIECE_BYTES", 100_000)
+    ids = np.arange(25_000)
+    columns = {"text": ids.astype(str), "id": ids, "half": (ids / 2).astype(np.float32), "odd": ids % 2 == 1}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet", row_group_size=4000)
+    records = sf.read_parquet(tmp_path)
+    with sf.DataLoader2((records.global_sort("id") if sort else records).shuffle().batch(size).collate()) as loader:
+        for _ in range(2):
+            seen = []
+            for batch in loader:
+                assert batch["text"] == list(map(str, batch["id"].tolist()))
+                assert batch["id"].equal((2 * batch["half"]).long()) and batch["odd"].equal(batch["id"] % 2 == 1)
+                seen += batch["id"].tolist()
+                batch["id"].fill_(-1), batch["half"].zero_()
+            assert seen != sorted(seen) == ids.tolist()
+
+
+def test_records_with_no_columns_shuffle_and_collate(tmp_path):
+    from_columns(tmp_path, id=range(5))
+    assert list(sf.read_parquet(tmp_path, columns=[]).shuffle().batch(2).collate()) == [{}] * 3

@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 
 _MIN_CHUNK_BYTES = 256 << 10
 _MAX_CHUNK_BYTES = 16 << 20
-_LEAD_BYTES = 2 << 20
+_LEAD_BYTES = 8 << 20
 _ROOM_SHARE = 16
 
 _log = logging.getLogger(__name__)

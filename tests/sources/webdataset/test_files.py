@@ -352,3 +352,16 @@ def test_misuse_is_explained_and_no_command_runs(tmp_path):
 def test_arguments_show_no_secret():
     files = WebDatasetFiles("http://me:hunter2@127.0.0.1/a.tar?sig=hunter2", storage_options={"secret": "hunter2"})
     assert repr(files) == "read_webdataset('http://127.0.0.1/a.tar')" and "hunter2" not in files.options
+
+
+def test_a_scattered_file_is_found_after_many_chunks_of_rising_keys(tmp_path):
+    members = [(f"{number:04}.bin", bytes(9000)) for number in range(200)]
+    with pytest.raises(ValueError, match="sample '0003' are not next to each other"):
+        read(write(tmp_path / "a.tar", [*members, ("0003.txt", b"late")]))
+
+
+def test_files_of_any_size_come_whole_over_the_ends_of_chunks(tmp_path):
+    rng = random.Random(0)
+    members = [(f"{number:04}.bin", rng.randbytes(int(2 ** rng.uniform(0, 19)))) for number in range(300)]
+    path = write(tmp_path / "a.tar", members)
+    assert read(path) == webdataset_samples(path)

@@ -156,3 +156,20 @@ def test_the_first_batch_of_many_indexed_shards_takes_few_round_trips(bucket, tm
     with sf.DataLoader2(sf.read_webdataset(url, index=index, storage_options=bucket.options).batch(8)) as loader:
         assert len(next(iter(loader))) == 8 and bucket.proxy.round_trips() < 10
     assert not any("list-type" in request["path"] for request in bucket.proxy.requests())
+
+
+def test_fields_decoded_ahead_on_threads_keep_their_order_and_a_fault_waits_its_turn(tmp_path):
+    members = [
+        (f"{number:03}.{field}", data)
+        for number in range(300)
+        for field, data in [("txt.gz", b"bad" if number == 200 else gzip.compress(b"%d" % number)), ("bin", b"raw")]
+    ]
+    (tmp_path / "a.tar").write_bytes(tar_bytes(members))
+    expected = [(str(number), b"raw") for number in range(300)]
+    found = []
+    with pytest.raises(CorruptDataError, match="sample '200'"):
+        found.extend((sample["txt.gz"], sample["bin"]) for sample in sf.read_webdataset(tmp_path).decode())
+    assert found and found == expected[: len(found)]
+    skipping = list(sf.read_webdataset(tmp_path).decode(on_error="skip"))
+    assert [(sample["txt.gz"], sample["bin"]) for sample in skipping] == expected[:200] + expected[201:]
+    assert {type(sample["bin"]) for sample in skipping} == {bytes}
