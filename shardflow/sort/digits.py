@@ -1,8 +1,9 @@
 """Each type of key column as a series of 64-bit integer digits that order as its values do."""
 
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -150,4 +151,4 @@ def _shared_prefix(array: pa.Array) -> int:
     first, last = array[0].as_py(), array[-1].as_py()
     if first is not None and last is not None and first[:4] != last[:4]:
         return 0  # too short to be worth a pass
-    return len(os.path.commonprefix(list(pc.min_max(array).as_py().values())))  # noqa: RUF071 (bytes, not paths)
+    return sum(takewhile(bool, map(eq, *pc.min_max(array).as_py().values())))

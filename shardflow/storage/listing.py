@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 
 from braceexpand import braceexpand
 
@@ -73,5 +74,5 @@ def _find_each(names: list[str], connect: Callable[[str], remote.Remote]) -> Ite
 
 def shared_folder(urls: Sequence[str]) -> str:
     """The deepest folder that holds all of `urls`, with its last slash; empty if they are on different stores."""
-    prefix = os.path.commonprefix(list(urls))  # noqa: RUF071 - commonpath would fold the slashes of "://"
-    return prefix[: prefix.rfind("/") + 1]
+    folders = zip(*(url.split("/")[:-1] for url in (min(urls), max(urls))), strict=False)
+    return "".join(f"{name}/" for name, _ in takewhile(lambda pair: pair[0] == pair[1], folders))

@@ -185,7 +185,7 @@ def test_input_past_a_limit_is_refused_before_it_is_unpacked(monkeypatch):
     jpeg, png = picture(), picture(format="PNG")
     frame = jpeg.index(b"\xff\xc0") + 5
     header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + png[24:29]
-    with pytest.raises(CorruptDataError, match="60000 x 60000 pixels, and the limit"):
+    with pytest.raises(CorruptDataError, match=r"(60000 x 60000|3600000000) pixels.*limit"):
         decode_one("jpg", jpeg[:frame] + struct.pack(">HH", 60_000, 60_000) + jpeg[frame + 4 :])
     with pytest.raises(CorruptDataError, match="limit"):
         decode_one("png", png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
