@@ -11,11 +11,14 @@ import pyarrow as pa
 from shardflow import arrow
 from shardflow.block import Block
 from shardflow.distributed.peers import Peers
+from shardflow.gather import take_rows
 from shardflow.sort.memory import MemoryPlan, weight
 from shardflow.sort.options import SortOptions
 from shardflow.sort.rows import RowType, convert, to_rows
 from shardflow.sort.sizes import bytes_between
 from shardflow.sort.store import Held, Shelf
+
+_MIN_PART_BYTES = 3 << 20
 
 
 @dataclass
@@ -46,7 +49,7 @@ class Intake:
 
     def read(self, blocks: Iterable[Block], options: SortOptions, shelf: Shelf) -> None:
         batches = self._counted(to_rows(blocks, options, self._memory.max_batch_bytes))
-        for row_type, ready, is_run in self._memory.map(_sorted_if_run, self._groups(batches)):
+        for row_type, ready, is_run in self._memory.map(self._sorted_if_run, self._groups(batches)):
             while ready:
                 self._held.append((row_type, shelf.keep(ready.pop(0)), is_run))
 
@@ -83,6 +86,16 @@ class Intake:
         if group:
             yield group
 
+    def _sorted_if_run(self, group: _Group) -> _Group:
+        """Of well-mixed keys each rank gets an equal part. Kept apart, the parts can go to their ranks as they are."""
+        if group.is_run:
+            whole = arrow.joined(group.batches)
+            group.batches.clear()
+            order, ranks = group.row_type.order(group.row_type.key_batch(whole)), self._peers.size
+            parts = ranks if min(len(whole), whole.nbytes // _MIN_PART_BYTES) >= ranks else 1
+            group.batches.extend(take_rows(whole, rows) for rows in np.array_split(order, parts))
+        return group
+
     def hand_over(self, target: RowType, shelf: Shelf) -> tuple[list[Held], list[Held]]:
         """The sorted runs and the other batches, in the type that the ranks agreed on."""
         runs: list[Held] = []
@@ -98,11 +111,3 @@ class Intake:
             (runs if is_run else loose).append(held)
             number += held.rows
         return runs, loose
-
-
-def _sorted_if_run(group: _Group) -> _Group:
-    if group.is_run:
-        whole = arrow.joined(group.batches)
-        group.batches.clear()
-        group.batches.append(group.row_type.sorted(whole))
-    return group

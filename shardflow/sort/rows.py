@@ -10,7 +10,6 @@ import pyarrow as pa
 from shardflow import arrow
 from shardflow.block import Block, Columns, Indices, concat
 from shardflow.errors import no_such_column
-from shardflow.gather import take_rows
 from shardflow.sort.digits import KeyColumn, has_digits
 from shardflow.sort.forms import PICKLES, Form, Keyed, flatten, storable
 from shardflow.sort.options import SortOptions
@@ -45,9 +44,6 @@ class RowType:
     def order(self, key_batch: pa.RecordBatch) -> Indices:
         pairs = zip(key_batch.columns, self.keys, strict=True)
         return sort_order([KeyColumn(values, key.descending, key.kind is None) for values, key in pairs])
-
-    def sorted(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        return take_rows(batch, self.order(self.key_batch(batch)))
 
 
 def to_rows(blocks: Iterable[Block], options: SortOptions, max_bytes: int) -> Iterator[tuple[RowType, pa.RecordBatch]]:

@@ -30,6 +30,7 @@ _MIN_SPILL_BYTES = 32 << 10
 _MIN_FAN_OUT = 8
 _MIN_SAMPLES_PER_BUCKET = 16
 _ROUND_CHUNKS = 1.5
+_NEARLY_ALL = 0.97
 
 
 def rows_of(held: Iterable[Held]) -> int:
@@ -132,17 +133,20 @@ class SampleSorter:
 
     def _split_chunk(self, splitters: pa.RecordBatch, per_rank: int, task: tuple[list[Held], bool]) -> list[Parcel]:
         chunk, is_sorted = task
-        run = _joined(chunk) if is_sorted else self.row_type.sorted(_joined(chunk))
+        run = _joined(chunk) if is_sorted else _sorted_rows(self.row_type, _joined(chunk))
         chunk.clear()
         all_cuts = cuts_of(self.row_type, run, splitters)
         parcels = []
         for rank in range(self.exchange.peers.size):
             cuts = all_cuts[rank * per_rank : (rank + 1) * per_rank + 1]
-            if count := int(cuts[-1] - cuts[0]):
-                # A slice would keep the whole run in memory, and take all of it along to another rank.
-                rows = run if count == len(run) else pa.concat_batches([run.slice(cuts[0], count)])
-                sizes = bytes_between(rows.columns, cuts - cuts[0])
-                parcels.append(Parcel(rank, int(sizes.sum()), (rows, cuts - cuts[0], sizes)))
+            if not (count := int(cuts[-1] - cuts[0])):
+                continue
+            # A slice would keep the whole run in memory, and take all of it along to another rank.
+            rows = run
+            if count < _NEARLY_ALL * len(run):
+                rows, cuts = pa.concat_batches([run.slice(cuts[0], count)]), cuts - cuts[0]
+            sizes = bytes_between(rows.columns, np.concatenate([[0], cuts, [len(rows)]]))
+            parcels.append(Parcel(rank, int(sizes.sum()), (rows, cuts, sizes[1:-1])))
         return parcels
 
     def _pieces(self, parcels: list[Parcel], shelf: Shelf) -> Iterator[tuple[int, Held]]:
@@ -203,6 +207,10 @@ def _drained(queues: Iterable[Any]) -> Iterator[Any]:
 
 def _joined(held: list[Held]) -> pa.RecordBatch:
     return arrow.joined([part.load() for part in held])
+
+
+def _sorted_rows(row_type: RowType, batch: pa.RecordBatch) -> pa.RecordBatch:
+    return take_rows(batch, row_type.order(row_type.key_batch(batch)))
 
 
 def _records_and_order(row_type: RowType, bucket: list[Held]) -> tuple[pa.RecordBatch, Indices]:

@@ -123,3 +123,12 @@ def test_gigabytes_of_megabyte_values_sort_within_the_limit(tmp_path):
     assert intact == [True] * count
     assert growth < 1.5 * limit
     assert not os.listdir(tmp_path / "s")
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_runs_that_go_to_their_ranks_in_parts_lose_no_row_at_the_cuts(tmp_path, ranks):
+    keys = np.random.default_rng(1).integers(0, 5000, 60_000)
+    table = pa.table({"key": keys, "id": np.arange(len(keys)), "pad": [bytes(1000)] * len(keys)})
+    pq.write_table(table, tmp_path / "data.parquet", row_group_size=10_000)
+    found = run_ranks(ranks, lambda: sorted_ids(str(tmp_path / "data.parquet"), "key"))
+    assert found == dealt(np.argsort(keys, kind="stable").tolist(), ranks)
