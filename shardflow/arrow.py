@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import repeat
 from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,13 @@ def to_ipc(table: pa.Table) -> pa.Buffer:
     buffer = pa.allocate_buffer(measure.size())
     _write_ipc(table, pa.FixedSizeBufferWriter(buffer))
     return buffer
+
+
+def ipc_parts(table: pa.Table) -> list[Any]:
+    """`to_ipc` as buffers to lay end to end, of which the large ones are the table's own."""
+    parts: list[Any] = []
+    _write_ipc(table, pa.PythonFile(SimpleNamespace(write=parts.append, closed=False), "w"))
+    return parts
 
 
 def _write_ipc(table: pa.Table, sink: pa.NativeFile) -> None:

@@ -16,6 +16,7 @@ from shardflow.sort.memory import MemoryPlan, weight
 from shardflow.sort.options import SortOptions
 from shardflow.sort.rows import RowType, convert, to_rows
 from shardflow.sort.sizes import bytes_between
+from shardflow.sort.sorter import Stock
 from shardflow.sort.store import Held, Shelf
 
 _MIN_PART_BYTES = 3 << 20
@@ -42,16 +43,16 @@ class _Group(NamedTuple):
 class Intake:
     """Rows are sorted as they come, while they are in the processor's cache, and the reader can reuse its buffers."""
 
-    def __init__(self, memory: MemoryPlan, peers: Peers) -> None:
+    def __init__(self, memory: MemoryPlan, peers: Peers, shelf: Shelf) -> None:
         self.census = Census()
-        self._memory, self._peers = memory, peers
+        self._memory, self._peers, self._shelf = memory, peers, shelf
         self._held: list[tuple[RowType, Held, bool]] = []
 
-    def read(self, blocks: Iterable[Block], options: SortOptions, shelf: Shelf) -> None:
+    def read(self, blocks: Iterable[Block], options: SortOptions) -> None:
         batches = self._counted(to_rows(blocks, options, self._memory.max_batch_bytes))
         for row_type, ready, is_run in self._memory.map(self._sorted_if_run, self._groups(batches)):
             while ready:
-                self._held.append((row_type, shelf.keep(ready.pop(0)), is_run))
+                self._held.append((row_type, self._shelf.keep(ready.pop(0)), is_run))
 
     def _counted(self, batches: Iterable[tuple[RowType, pa.RecordBatch]]) -> Iterator[tuple[RowType, pa.RecordBatch]]:
         census, ranges = self.census, []
@@ -68,18 +69,26 @@ class Intake:
             census.record_bytes += int(bytes_between(row_type.record_batch(batch).columns, whole)[0])
             census.key_bytes += row_type.key_batch(batch).nbytes
             yield census.types[census.types.index(row_type)], batch
+            del batch, positions
         census.may_repeat_positions |= any(before[1] >= after[0] for before, after in pairwise(sorted(ranges)))
 
     def _groups(self, batches: Iterable[tuple[RowType, pa.RecordBatch]]) -> Iterator[_Group]:
         group, filled = None, 0
         for row_type, batch in batches:
-            size = weight(len(batch), batch.nbytes)
-            if group and (group.row_type is not row_type or filled + size > self._memory.max_chunk_bytes):
-                yield group._replace(is_run=group.row_type is row_type)
+            if group and group.row_type is not row_type:
+                yield group
                 group, filled = None, 0
+            size = weight(len(batch), batch.nbytes)
+            if group and (room := self._memory.max_chunk_bytes - filled) < size:
+                fitting = len(batch) * max(0, room) // size
+                group.batches.append(batch.slice(0, fitting))
+                yield group._replace(is_run=True)
+                batch = batch.slice(fitting)
+                group, filled, size = None, 0, weight(len(batch), batch.nbytes)
             group = group or _Group(row_type, [], False)
             group.batches.append(batch)
             filled += size
+            del batch
             if filled >= self._memory.chunk_bytes(self.census.weight * self._peers.size):
                 yield group._replace(is_run=True)
                 group, filled = None, 0
@@ -96,8 +105,8 @@ class Intake:
             group.batches.extend(take_rows(whole, rows) for rows in np.array_split(order, parts))
         return group
 
-    def hand_over(self, target: RowType, shelf: Shelf) -> tuple[list[Held], list[Held]]:
-        """The sorted runs and the other batches, in the type that the ranks agreed on."""
+    def hand_over(self, target: RowType) -> Stock:
+        """All the rows, in the type that the ranks agreed on."""
         runs: list[Held] = []
         loose: list[Held] = []
         number = 0
@@ -107,7 +116,7 @@ class Intake:
             if source != target:
                 batch = convert(held.load(), source, target, number)
                 del held
-                held = shelf.keep(batch)
+                held = self._shelf.keep(batch)
             (runs if is_run else loose).append(held)
             number += held.rows
-        return runs, loose
+        return Stock(runs, loose, self._shelf)

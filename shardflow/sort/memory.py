@@ -17,7 +17,7 @@ _MAX_BATCH_BYTES = 20 << 20
 _PIECE_BYTES = 32 << 10
 _ORDERING_BYTES = 16  # what ordering a row takes beside the row, as a share of a task's three chunks
 # The working memory in chunks: the rounds of the exchange, and each task's input, keys and output.
-_EXCHANGE_CHUNKS, _TASK_CHUNKS = 6, 3
+_EXCHANGE_CHUNKS, _TASK_CHUNKS = 8, 3
 
 
 def weight(rows: int, nbytes: int) -> int:

@@ -44,9 +44,11 @@ def sort_records(
     for folder in filter(None, [options.scratch, options.cache_folder]):
         os.makedirs(folder, exist_ok=True)  # a bad path should fail now, not after hours of reading
     scratch = os.fspath(options.scratch or tempfile.gettempdir())
-    new_shelf = partial(Shelf, Budget(memory.resting_bytes), Turnover(memory.limit // 2), scratch, meter)
-    intake = Intake(memory, peers)
-    intake.read(blocks, options, new_shelf())
+    turnover = Turnover(memory.limit // 3)
+    new_shelf = partial(Shelf, Budget(memory.resting_bytes), scratch, meter, turnover)
+    intake = Intake(memory, peers, new_shelf())
+    intake.read(blocks, options)
+    turnover.release_every = memory.limit  # the later steps allocate in fewer sizes, and leave less behind
     if intake.census.weight > memory.resting_bytes:
         pa.default_memory_pool().release_unused()  # the reader's buffers, in sizes that the sort would not use again
     with meter.timed("global_sort"):
@@ -97,7 +99,7 @@ def _sort(
         new_shelf=new_shelf,
     )
     deal = partial(deal_contiguous if options.layout == "contiguous" else deal_interleaved, total=total, shares=shares)
-    for share, start, piece in sorter.sort(*intake.hand_over(row_type, new_shelf()), total, weight, deal):
+    for share, start, piece in sorter.sort(intake.hand_over(row_type), total, weight, deal):
         pieces[share][start] = piece
     # Rounded, since a pickle's size can vary with the way its record took.
     record_bytes = 1 << round(math.log2(max(1, sum(census.record_bytes for census in censuses) / total)))

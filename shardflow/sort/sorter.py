@@ -1,11 +1,12 @@
 """The sample sort: cut sorted runs into buckets that fit in memory, send each to one rank, and merge it there."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,8 +30,17 @@ _MIN_PIECE_BYTES = 8 << 10
 _MIN_SPILL_BYTES = 32 << 10
 _MIN_FAN_OUT = 8
 _MIN_SAMPLES_PER_BUCKET = 16
-_ROUND_CHUNKS = 1.5
+_ROUND_CHUNKS = 2
+_BUCKET_CHUNKS, _MAX_BUCKET_CHUNKS = 1.25, 1.6
 _NEARLY_ALL = 0.97
+
+
+class Stock(NamedTuple):
+    """Rows to sort: `runs` are in order already. The buckets go on the same `shelf`, into the space they leave."""
+
+    runs: list[Held]
+    loose: list[Held]
+    shelf: Shelf
 
 
 def rows_of(held: Iterable[Held]) -> int:
@@ -53,16 +63,13 @@ class SampleSorter:
     exchange: Exchange
     new_shelf: Callable[[], Shelf]
 
-    def sort(
-        self, runs: list[Held], loose: list[Held], total: int, weight: int, deal: Deal
-    ) -> Iterator[tuple[int, int, Held]]:
-        """This rank's pieces of the result, each with its share and its start there. Collective; it empties the lists.
+    def sort(self, stock: Stock, total: int, weight: int, deal: Deal) -> Iterator[tuple[int, int, Held]]:
+        """This rank's pieces of the result, each with its share and its start there. Collective; it empties `stock`.
 
-        `runs` are sorted already. `total` and `weight` are the rows and the `weight_of` of all ranks. `deal` cuts a
-        sorted range into shares.
+        `total` and `weight` are the rows and the `weight_of` of all ranks. `deal` cuts a sorted range into shares.
         """
         peers, shelf = self.exchange.peers, self.new_shelf()
-        buckets = self._distribute(runs, loose, total, weight)
+        buckets = self._distribute(stock, total, weight)
         first = sum(peers.gather(sum(map(rows_of, buckets)))[: peers.rank])
         # Comparing Python objects can fail, and all ranks must hear of that before any delivers a record.
         may_defer = all(key.kind is not None for key in self.row_type.keys)
@@ -80,21 +87,20 @@ class SampleSorter:
             for sender, _, (share, start, batch) in parcels:
                 yield share, start, shelf.keep(batch if sender == peers.rank else pa.concat_batches([batch]))
 
-    def _distribute(self, runs: list[Held], loose: list[Held], total: int, weight: int) -> deque[list[Held]]:
+    def _distribute(self, stock: Stock, total: int, weight: int) -> deque[list[Held]]:
         """Sends every row to the rank that owns its bucket, and gives this rank's buckets in key order."""
-        ranks = self.exchange.peers.size
+        ranks, (runs, loose, shelf) = self.exchange.peers.size, stock
         samples = max(2, min(MAX_SAMPLES, self.memory.max_chunk_bytes // self.key_bytes, total // 4))
         # A bucket that these bounds leave too large is split again by its owner.
         most = max(_MIN_FAN_OUT, self.chunk_bytes // max(_MIN_SPILL_BYTES, _MIN_PIECE_BYTES * ranks))
         most = min(most, max(2, samples // (_MIN_SAMPLES_PER_BUCKET * ranks)))
-        per_rank = min(most, -(-weight // (ranks * self.chunk_bytes)))
+        per_rank = min(most, math.ceil(weight / (ranks * _BUCKET_CHUNKS * self.chunk_bytes)))
         buckets: list[list[Held]] = [[] for _ in range(per_rank)]
         if ranks * per_rank == 1:
             buckets[0] += _drained([runs, loose])
             return deque(buckets)
         samples = min(samples, SAMPLES_PER_BUCKET * ranks * per_rank)
         splitters = self._splitters(runs + loose, total, samples, ranks * per_rank)
-        shelf = self.new_shelf()
         for parcels in self._rounds(partial(self._split_chunk, splitters, per_rank), self._chunks(runs, loose)):
             for bucket, piece in self._pieces(parcels, shelf):
                 buckets[bucket].append(piece)
@@ -170,13 +176,13 @@ class SampleSorter:
     def _small_buckets(self, buckets: deque[list[Held]]) -> Iterator[list[Held]]:
         """The buckets in order, with each that is too large for one task split again, on this rank alone."""
         shelf = self.new_shelf()  # one for all, or thousands of files could be open
-        alone = replace(self, exchange=Exchange(Peers.alone(), Meter(), share_memory=False), new_shelf=lambda: shelf)
+        alone = replace(self, exchange=Exchange(Peers.alone(), Meter(), share_memory=False))
         while buckets:
             bucket = buckets.popleft()
             rows, weight = rows_of(bucket), weight_of(bucket)
-            if rows > 1 and weight > 1.5 * self.memory.max_chunk_bytes:
+            if rows > 1 and weight > _MAX_BUCKET_CHUNKS * self.memory.max_chunk_bytes:
                 self.exchange.peers.check()
-                smaller = alone._distribute([], bucket, rows, weight)
+                smaller = alone._distribute(Stock([], bucket, shelf), rows, weight)
                 if max(map(rows_of, smaller)) < rows:
                     buckets.extendleft(reversed(smaller))
                 else:  # only keys whose `<` contradicts itself cannot be split

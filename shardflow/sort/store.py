@@ -6,7 +6,10 @@ import tempfile
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
+from itertools import islice
+from typing import Any
 
 import pyarrow as pa
 
@@ -16,6 +19,8 @@ from shardflow.meter import Meter
 Selection = Callable[[pa.RecordBatch], pa.RecordBatch]
 
 _BYTES_PER_ARRAY = 300
+_MIN_GAP_BYTES = 256 << 10
+_MAX_PARTS = 1024  # of one write
 
 
 class Held(ABC):
@@ -104,11 +109,11 @@ class Turnover:
     """Arrow's pool keeps freed pages for a while, which for a sort that spills adds up to more than a small limit."""
 
     def __init__(self, release_every: int) -> None:
-        self._release_every, self._nbytes = release_every, 0
+        self.release_every, self._nbytes = release_every, 0
 
     def add(self, nbytes: int) -> None:
         self._nbytes += nbytes
-        if self._nbytes > self._release_every:
+        if self._nbytes > self.release_every:
             self._nbytes = 0
             pa.default_memory_pool().release_unused()
 
@@ -120,12 +125,17 @@ class OpenFile:
         self.descriptor, self._turnover = descriptor, turnover
         weakref.finalize(self, os.close, descriptor)
 
-    def write(self, data: pa.Buffer, offset: int) -> None:
-        view, done = memoryview(data), 0
-        while done < len(view):
-            done += os.pwrite(self.descriptor, view[done:], offset + done)
+    def write(self, parts: list[Any], offset: int) -> None:
         if self._turnover:
-            self._turnover.add(done)
+            self._turnover.add(sum(map(len, parts)))
+        waiting = deque(parts)
+        while waiting:
+            count = os.pwritev(self.descriptor, list(islice(waiting, _MAX_PARTS)), offset)
+            offset += count
+            while waiting and count >= len(waiting[0]):
+                count -= len(waiting.popleft())
+            if count:
+                waiting[0] = memoryview(waiting[0])[count:]
 
     def read(self, offset: int, size: int) -> memoryview:
         if self._turnover:
@@ -141,7 +151,7 @@ class OpenFile:
 class OnDisk(Held):
     """An Arrow IPC stream of one batch, `nbytes` long, at `offset` in a file."""
 
-    __slots__ = ("_file", "_offset")
+    __slots__ = ("__weakref__", "_file", "_offset")
 
     def __init__(self, file: OpenFile, offset: int, nbytes: int, rows: int) -> None:
         self.rows, self.nbytes = rows, nbytes
@@ -154,16 +164,17 @@ class OnDisk(Held):
         # Mapped pages count as the process's memory, so the selection is copied out and the mapping let go.
         skip = self._offset % mmap.ALLOCATIONGRANULARITY
         mapped = mmap.mmap(self._file.descriptor, skip + self.nbytes, offset=self._offset - skip, prot=mmap.PROT_READ)
-        return pa.concat_batches([select(_parse(memoryview(mapped)[skip:]))])
+        return _parse(serialize(select(_parse(memoryview(mapped)[skip:]))))  # unlike a join, it copies dictionaries
 
 
 class Shelf:
     """Batches that go out of use together. They share a scratch file, which goes with the last of them."""
 
-    def __init__(self, budget: Budget, turnover: Turnover, folder: str, meter: Meter) -> None:
+    def __init__(self, budget: Budget, folder: str, meter: Meter, turnover: Turnover) -> None:
         self._budget, self._turnover, self._folder, self._meter = budget, turnover, folder, meter
         self._file: OpenFile | None = None
         self._end = 0
+        self._gaps: deque[range] = deque()
         self._lock = threading.Lock()
 
     def keep(self, batch: pa.RecordBatch) -> Held:
@@ -186,16 +197,30 @@ class Shelf:
             ) from error
 
     def _write(self, batch: pa.RecordBatch) -> Held:
-        data = serialize(batch)
+        parts = arrow.ipc_parts(pa.Table.from_batches([batch]))
+        nbytes = sum(map(len, parts))
         with self._lock:
             if self._file is None:
                 with tempfile.TemporaryFile(dir=self._folder, prefix="shardflow-sort-") as file:
                     self._file = OpenFile(os.dup(file.fileno()), self._turnover)
-            offset = self._end
-            self._end += aligned(data.size)
-        self._file.write(data, offset)
-        self._meter.count("bytes_spilled", data.size)
-        return OnDisk(self._file, offset, data.size, len(batch))
+            space = self._claim(aligned(nbytes))
+        self._file.write(parts, space.start)
+        self._meter.count("bytes_spilled", nbytes)
+        held = OnDisk(self._file, space.start, nbytes, len(batch))
+        if len(space) >= _MIN_GAP_BYTES:
+            weakref.finalize(held, self._gaps.append, space)
+        return held
+
+    def _claim(self, nbytes: int) -> range:
+        """Space that a large batch has left, if there is any: writing over cached pages costs less than new ones do."""
+        while self._gaps and len(self._gaps[0]) < min(nbytes, _MIN_GAP_BYTES):
+            self._gaps.popleft()
+        if self._gaps and len(gap := self._gaps[0]) >= nbytes:
+            self._gaps[0] = gap[nbytes:]
+            return gap[:nbytes]
+        self._gaps.rotate(-1)
+        self._end += nbytes
+        return range(self._end - nbytes, self._end)
 
 
 def serialize(batch: pa.RecordBatch) -> pa.Buffer:
@@ -206,5 +231,5 @@ def aligned(nbytes: int) -> int:
     return nbytes + -nbytes % 64
 
 
-def _parse(data: memoryview) -> pa.RecordBatch:
+def _parse(data: memoryview | pa.Buffer) -> pa.RecordBatch:
     return pa.ipc.open_stream(pa.py_buffer(data)).read_next_batch()

@@ -132,3 +132,12 @@ def test_runs_that_go_to_their_ranks_in_parts_lose_no_row_at_the_cuts(tmp_path, 
     pq.write_table(table, tmp_path / "data.parquet", row_group_size=10_000)
     found = run_ranks(ranks, lambda: sorted_ids(str(tmp_path / "data.parquet"), "key"))
     assert found == dealt(np.argsort(keys, kind="stable").tolist(), ranks)
+
+
+def test_a_sort_that_writes_over_its_own_scratch_space_keeps_every_row_and_dictionary(tmp_path):
+    codes = np.random.default_rng(2).integers(0, 3000, 40_000)
+    words = pa.DictionaryArray.from_arrays(codes, [f"{code:04}" for code in range(3000)], ordered=True)
+    table = pa.table({"word": words, "id": np.arange(len(codes)), "pad": [bytes(1000)] * len(codes)})
+    pq.write_table(table, tmp_path / "data.parquet", row_group_size=2000)
+    found = sorted_ids(str(tmp_path / "data.parquet"), "word", memory_limit=8 << 20)
+    assert found == np.argsort(codes, kind="stable").tolist()
