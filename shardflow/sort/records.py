@@ -44,11 +44,9 @@ def sort_records(
     for folder in filter(None, [options.scratch, options.cache_folder]):
         os.makedirs(folder, exist_ok=True)  # a bad path should fail now, not after hours of reading
     scratch = os.fspath(options.scratch or tempfile.gettempdir())
-    turnover = Turnover(memory.limit // 3)
-    new_shelf = partial(Shelf, Budget(memory.resting_bytes), scratch, meter, turnover)
+    new_shelf = partial(Shelf, Budget(memory.resting_bytes), scratch, meter, Turnover(2 * memory.limit // 5))
     intake = Intake(memory, peers, new_shelf())
     intake.read(blocks, options)
-    turnover.release_every = memory.limit  # the later steps allocate in fewer sizes, and leave less behind
     if intake.census.weight > memory.resting_bytes:
         pa.default_memory_pool().release_unused()  # the reader's buffers, in sizes that the sort would not use again
     with meter.timed("global_sort"):

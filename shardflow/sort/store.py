@@ -109,11 +109,11 @@ class Turnover:
     """Arrow's pool keeps freed pages for a while, which for a sort that spills adds up to more than a small limit."""
 
     def __init__(self, release_every: int) -> None:
-        self.release_every, self._nbytes = release_every, 0
+        self._release_every, self._nbytes = release_every, 0
 
     def add(self, nbytes: int) -> None:
         self._nbytes += nbytes
-        if self._nbytes > self.release_every:
+        if self._nbytes > self._release_every:
             self._nbytes = 0
             pa.default_memory_pool().release_unused()
 
