@@ -80,6 +80,7 @@ class Intake:
                 group, filled = None, 0
             size = weight(len(batch), batch.nbytes)
             if group and (room := self._memory.max_chunk_bytes - filled) < size:
+                # Filled to the brim, since every run is cut into a piece for each bucket.
                 fitting = len(batch) * max(0, room) // size
                 group.batches.append(batch.slice(0, fitting))
                 yield group._replace(is_run=True)
@@ -96,7 +97,7 @@ class Intake:
             yield group
 
     def _sorted_if_run(self, group: _Group) -> _Group:
-        """Of well-mixed keys each rank gets an equal part. Kept apart, the parts can go to their ranks as they are."""
+        """The run in equal parts, one a rank. Where keys are well mixed, each can then go to its rank with no copy."""
         if group.is_run:
             whole = arrow.joined(group.batches)
             group.batches.clear()

@@ -103,9 +103,8 @@ class Collate(RecordStage):
             return self._column(name, column.cast(kind.value_type), cuts)
         if pa.types.is_struct(kind) and not (column.null_count and _setting(self.fill_null, name) is None):
             fields = zip(kind, column.flatten(), strict=True)
-            return _as_dicts(
-                {field.name: self._column(name, part, cuts) for field, part in fields}, len(cuts.sizes)
-            ), None
+            parts = {field.name: self._column(name, part, cuts) for field, part in fields}
+            return _as_dicts(parts, len(cuts.sizes)), None
         if arrow.is_list(kind) and _is_tensor_type(kind.value_type):
             return self._lists(name, column, cuts)
         if _is_tensor_type(kind) or pa.types.is_struct(kind):

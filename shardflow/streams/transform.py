@@ -61,7 +61,7 @@ class Transformer:
         is_costly = any(stage.in_workers for stage in self._stages)
         self._executor = run.executor if is_costly else IN_PROCESS
         self._task_bytes = BLOCK_BYTES if is_costly else _LIGHT_TASK_BYTES
-        if not self._executor.workers and any(stage.reads_records for stage in self._stages):
+        if not self._executor.workers and self._stages[0].reads_records:
             self._task_bytes = _PYTHON_TASK_BYTES
         self._tasks: deque[_Task] = deque()
         self._input_error: Exception | None = None

@@ -90,7 +90,7 @@ def chunk_bytes(ahead_bytes: int) -> int:
 
 
 def _chunk_ranges(start: int, stop: int, size: int, *, lead: bool) -> list[tuple[int, int]]:
-    """With `lead` the first is short, so that the first records come soon."""
+    """With `lead` the first is shorter, so that the first records come soon."""
     second = start + (min(size, _LEAD_BYTES) if lead else size)
     return list(pairwise([start, *range(second, stop, size), stop])) if start < stop else []
 
