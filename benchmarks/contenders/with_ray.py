@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import fsspec.implementations.http  # noqa: F401 (Ray imports it from several threads at once, which can fail)
 import psutil
 import ray
 import ray.data

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import tee
 
@@ -18,11 +19,13 @@ from shardflow.sources.webdataset.names import split_names
 from shardflow.sources.webdataset.shards import ShardReader, timed
 from shardflow.sources.webdataset.tar import unpacked
 from shardflow.storage import StoredFile
+from shardflow.storage.urls import is_local
 
 _SHARD_SPAN = 1 << 42
 _PROBE_BYTES = 32 << 10
 _HEAD_BYTES = 2 << 10
 _MAX_HEADS = 32
+_LOCAL_AHEAD_BYTES = 32 << 20  # a disk has little latency to hide, and more would only take fresh pages
 
 
 class StreamedShards(FileSource):
@@ -40,6 +43,8 @@ class StreamedShards(FileSource):
         self._meter = meter
 
     def read(self, spans: Iterable[range], options: ReadOptions) -> Generator[Block]:
+        if is_local(self.shards[0].url):
+            options = replace(options, ahead_bytes=min(options.ahead_bytes, _LOCAL_AHEAD_BYTES))
         to_read, to_label = tee(divmod(span.start, _SHARD_SPAN) for span in spans)
         with closing(self._reader.read(((self.shards[unit], offset) for unit, offset in to_read), options)) as shards:
             for (unit, _), shard in zip(to_label, shards, strict=True):
