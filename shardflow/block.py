@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from torch.utils.data import DataChunk
 
 from shardflow import arrow
+from shardflow.copies import IMMUTABLE
 from shardflow.gather import take_in_threads, take_table
 
 Indices: TypeAlias = NDArray[np.int64]
 _THREADED_ROWS = 20_000
-_FLAT = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 class Block(ABC):
@@ -247,7 +247,7 @@ def expand_runs(starts: NDArray[np.integer], sizes: NDArray[np.integer]) -> Indi
 
 def estimate_bytes(value: Any, depth: int = 4) -> int:
     """Roughly the memory that a Python record holds. Long lists are sampled."""
-    if type(value) in _FLAT:
+    if type(value) in IMMUTABLE:
         return sys.getsizeof(value)
     if depth and isinstance(value, dict):
         return sys.getsizeof(value) + sum(map(estimate_bytes, value.values(), repeat(depth - 1)))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataChunk
 
-_IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None)})
+IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None)})
 
 
 class NotPlain(Exception):
@@ -19,14 +19,14 @@ class NotPlain(Exception):
 def plain_copy(record: Any) -> Any:
     """A deep copy, many times faster than `copy.deepcopy`, of plain data only."""
     kind = type(record)
-    if kind in _IMMUTABLE:
+    if kind in IMMUTABLE:
         return record
     if kind is dict:
-        if _IMMUTABLE.issuperset(map(type, record.values())):
+        if IMMUTABLE.issuperset(map(type, record.values())):
             return record.copy()
         return {name: plain_copy(value) for name, value in record.items()}
     if kind is list or kind is tuple:
-        return kind(record if _IMMUTABLE.issuperset(map(type, record)) else map(plain_copy, record))
+        return kind(record if IMMUTABLE.issuperset(map(type, record)) else map(plain_copy, record))
     if kind is np.ndarray and not record.dtype.hasobject:
         return record.copy()
     if kind is torch.Tensor:
@@ -65,9 +65,9 @@ def pickled_copy(records: list[Any]) -> tuple[list[Any], bool]:
 def copies(records: list[Any]) -> list[Any]:
     """Records that cannot be copied, such as open files, are passed as they are."""
     kinds = set(map(type, records))
-    if kinds == {dict} and _IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, records)))):
+    if kinds == {dict} and IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, records)))):
         return list(map(dict.copy, records))
-    return records if kinds <= _IMMUTABLE else list(map(_copy, records))
+    return records if kinds <= IMMUTABLE else list(map(_copy, records))
 
 
 def _copy(record: Any) -> Any:

@@ -12,7 +12,7 @@ from shardflow import arrow
 from shardflow.block import Block
 from shardflow.distributed.peers import Peers
 from shardflow.gather import take_rows
-from shardflow.sort.memory import MemoryPlan, weight
+from shardflow.sort.memory import MemoryPlan, weigh
 from shardflow.sort.options import SortOptions
 from shardflow.sort.rows import RowType, convert, to_rows
 from shardflow.sort.sizes import bytes_between
@@ -64,7 +64,7 @@ class Intake:
             ranges.append((positions[0], positions[-1]))
             census.may_repeat_positions |= not np.all(positions[:-1] < positions[1:])
             census.rows += len(batch)
-            census.weight += weight(len(batch), batch.nbytes)
+            census.weight += weigh(len(batch), batch.nbytes)
             whole = np.array([0, len(batch)])
             census.record_bytes += int(bytes_between(row_type.record_batch(batch).columns, whole)[0])
             census.key_bytes += row_type.key_batch(batch).nbytes
@@ -78,14 +78,14 @@ class Intake:
             if group and group.row_type is not row_type:
                 yield group
                 group, filled = None, 0
-            size = weight(len(batch), batch.nbytes)
+            size = weigh(len(batch), batch.nbytes)
             if group and (room := self._memory.max_chunk_bytes - filled) < size:
                 # Filled to the brim, since every run is cut into a piece for each bucket.
                 fitting = len(batch) * max(0, room) // size
                 group.batches.append(batch.slice(0, fitting))
                 yield group._replace(is_run=True)
                 batch = batch.slice(fitting)
-                group, filled, size = None, 0, weight(len(batch), batch.nbytes)
+                group, filled, size = None, 0, weigh(len(batch), batch.nbytes)
             group = group or _Group(row_type, [], False)
             group.batches.append(batch)
             filled += size

@@ -20,7 +20,7 @@ _ORDERING_BYTES = 16  # what ordering a row takes beside the row, as a share of 
 _EXCHANGE_CHUNKS, _TASK_CHUNKS = 8, 3
 
 
-def weight(rows: int, nbytes: int) -> int:
+def weigh(rows: int, nbytes: int) -> int:
     """How much of a chunk these rows fill."""
     return nbytes + _ORDERING_BYTES * rows
 

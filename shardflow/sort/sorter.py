@@ -18,7 +18,7 @@ from shardflow.distributed.peers import Peers
 from shardflow.gather import take_rows
 from shardflow.meter import Meter
 from shardflow.sort.cuts import cuts_of
-from shardflow.sort.memory import MemoryPlan, weight
+from shardflow.sort.memory import MemoryPlan, weigh
 from shardflow.sort.rows import RowType
 from shardflow.sort.sizes import bytes_between
 from shardflow.sort.splitters import MAX_SAMPLES, SAMPLES_PER_BUCKET, sample_rows, splitter_places
@@ -48,7 +48,7 @@ def rows_of(held: Iterable[Held]) -> int:
 
 
 def weight_of(held: Iterable[Held]) -> int:
-    return sum(weight(part.rows, part.nbytes) for part in held)
+    return sum(weigh(part.rows, part.nbytes) for part in held)
 
 
 @dataclass(frozen=True)
