@@ -4,9 +4,12 @@ Rank 0 offers a fresh token in the group's store, the others answer under it wit
 nonces. So keys left by an earlier connection, or by a job that torchrun restarted, are never taken for this one's.
 """
 
+import os
 import secrets
+import sys
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -37,12 +40,25 @@ def open_backend(group: Any, timeout: float) -> Any:
         token = (_answer if rank else _offer)(store, group, timeout)
         # This call cannot be interrupted, but every rank is known to be about to make it.
         patience = timedelta(seconds=min(timeout, 30 + size / 4))
-        return dist.ProcessGroupGloo(dist.PrefixStore(token, store), rank, size, patience)
+        with _threads_that_do_not_preempt():
+            return dist.ProcessGroupGloo(dist.PrefixStore(token, store), rank, size, patience)
     except PeerError:
         raise
     except RuntimeError as error:
         _require_alive(group)
         raise PeerError(f"could not connect to the other ranks; one of them may have died: {error}") from error
+
+
+@contextmanager
+def _threads_that_do_not_preempt() -> Iterator[None]:
+    """Threads that start in here inherit Linux's batch policy. Gloo's socket thread spins while a sender holds its
+    lock, so one that took that sender's core would stall both ranks for a whole time slice."""
+    with ExitStack() as restore:
+        with suppress(OSError):  # sandboxes may refuse
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _offer(store: Any, group: Any, timeout: float) -> str:

@@ -6,6 +6,7 @@ trainer's own collectives, and before the agreed steps run out, so the workers n
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import pyarrow as pa
 
 from shardflow import wire
 from shardflow.block import Batches, Block, Columns, Objects, concat, offsets_of
+from shardflow.collector import collector_paused
 from shardflow.distributed.peers import Peers
 from shardflow.engine.feeds import NOTHING, Feed, Progress, drain
 from shardflow.engine.lane import Lane, Mark, count_members
@@ -22,8 +24,10 @@ from shardflow.plan.delivery import Delivery
 from shardflow.streams.piece import Piece
 
 VALID = "__valid__"
-_ROUND_STEPS = 1024
-_ROUND_BYTES = 32 << 20
+_MIN_ROUND_STEPS, _ROUND_STEPS = 128, 4096
+_ROUND_BYTES = 64 << 20
+_ROUND_SECONDS = 10.0  # a vote is nothing beside this, and longer rounds would only read further ahead
+_READ_SECONDS = 0.01
 
 
 class VotedFeed(Feed):
@@ -39,6 +43,7 @@ class VotedFeed(Feed):
         self._ready: deque[Piece] = deque()
         self._current = self._next_vote = start.step
         self._pace, self._wanted, self._most_wanted = 0, self._schedule.lookahead(), 0
+        self._last_vote = start.step, perf_counter()
 
     def draw(self, index: int, wanted: int) -> Piece:
         if not self._ready:
@@ -54,13 +59,19 @@ class VotedFeed(Feed):
 
     def before_step(self) -> None:
         if self.last_step is None:
-            # Reading two steps' worth for each step delivered lets rounds grow without a long stall at any vote.
-            if self._wanted < self._most_wanted:
-                self._wanted += 2 * self._pace
-                self._fill()
+            self._read_ahead()
             if self._current == self._next_vote:
                 self._hold_round()
         self._current += 1
+
+    def _read_ahead(self) -> None:
+        """Two steps' worth for each step delivered, or more if that is quick, lets rounds grow with no long stall."""
+        deadline = perf_counter() + _READ_SECONDS
+        while self._wanted < self._most_wanted:
+            self._wanted += 2 * self._pace
+            self._fill()
+            if perf_counter() > deadline:
+                return
 
     def _fill(self) -> None:
         for lane in self._lanes.values():
@@ -74,13 +85,19 @@ class VotedFeed(Feed):
                 runs = self._vote()
             self._pace, self._wanted = self._schedule.pace(), self._schedule.lookahead()
         record_bytes = max((lane.record_bytes() for lane in self._lanes.values() if lane.buffered), default=1)
-        self._most_wanted = self._wanted + min(_ROUND_STEPS * self._pace, _ROUND_BYTES // record_bytes)
+        self._most_wanted = self._wanted + min(self._steps_a_round() * self._pace, _ROUND_BYTES // record_bytes)
         if runs:
             with self._meter.timed("other ranks"):
                 self._carry_out(runs)
         self._next_vote = self._step - sum(run.repeat for run in runs) // 2
         if self._schedule.is_over or not self._steps_allowed:
             self.last_step = self._step
+
+    def _steps_a_round(self) -> int:
+        """As many as the trainer has lately taken in `_ROUND_SECONDS`."""
+        (step, then), now = self._last_vote, perf_counter()
+        self._last_vote = self._current, now
+        return min(_ROUND_STEPS, max(_MIN_ROUND_STEPS, int((self._current - step) * _ROUND_SECONDS / (now - then))))
 
     def _vote(self) -> list[Steps]:
         rule, lanes = self._rule, self._lanes
@@ -96,13 +113,14 @@ class VotedFeed(Feed):
             for share, lane in lanes.items():
                 if cuts[share]:
                     lane.cut_more(int(cuts[share]))
-        return list(schedule.advance(min(4 * _ROUND_STEPS, self._steps_allowed)))
+        return list(schedule.advance(min(_ROUND_STEPS, self._steps_allowed)))
 
     def _by_share(self, own: Sequence[Any]) -> list[Any]:
         """From every rank one value for each of its shares."""
         ranks, gathered = self._peers.size, self._peers.gather(own)
         return [gathered[share % ranks][share // ranks] for share in range(len(self._schedule.taken))]
 
+    @collector_paused()
     def _carry_out(self, runs: list[Steps]) -> None:
         rank = self._peers.rank
         marks: dict[int, list[Any]] = {share: [] for share in self._lanes}
