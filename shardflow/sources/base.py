@@ -8,18 +8,19 @@ import pyarrow as pa
 
 from shardflow.block import Block, Indices
 from shardflow.meter import Meter
+from shardflow.storage import Ramp
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     """`ahead_bytes` bounds what one `read` holds ahead of its consumer. `columns` are all that the caller will look
-    at: a source may leave the others out. Without `ramp`, the caller waits for everything, so nothing is gained by
+    at: a source may leave the others out. With no `ramp`, the caller waits for everything, so nothing is gained by
     starting slowly."""
 
     meter: Meter = field(default_factory=Meter)
     ahead_bytes: int = 128 << 20
     columns: Sequence[str] | None = None
-    ramp: bool = True
+    ramp: Ramp | None = field(default_factory=Ramp)
 
 
 class Source(ABC):

@@ -2,15 +2,17 @@
 
 from shardflow.storage.cache import Cache, CacheArgument
 from shardflow.storage.file import ByteRange, FileChangedError, StorageError, StoredFile
-from shardflow.storage.storage import Request, Storage
+from shardflow.storage.storage import RAMP_FACTOR, Ramp, Request, Storage
 from shardflow.storage.urls import Paths, check_paths, describe, redact
 
 __all__ = [
+    "RAMP_FACTOR",
     "ByteRange",
     "Cache",
     "CacheArgument",
     "FileChangedError",
     "Paths",
+    "Ramp",
     "Request",
     "Storage",
     "StorageError",

@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
@@ -25,7 +24,7 @@ from shardflow.threads import cpu_pool, thread_count
 Tag = TypeVar("Tag")
 Result = TypeVar("Result")
 
-_RAMP = 8
+RAMP_FACTOR = 8
 _MAX_REQUESTS = 4 * remote.CONNECTIONS
 
 
@@ -42,6 +41,16 @@ class Request(Generic[Tag]):
     """Spare bytes for the caller, at the front of the buffer of a request that has one range."""
 
 
+@dataclass
+class Ramp:
+    """How many requests a reader may have under way. It grows with each result taken, so a look costs little."""
+
+    requests: int = 1
+
+    def grow(self) -> None:
+        self.requests = min(self.requests * RAMP_FACTOR, _MAX_REQUESTS)
+
+
 class Storage:
     """Access to files under one set of fsspec options. It can be pickled, and it works after a fork.
 
@@ -55,7 +64,6 @@ class Storage:
         self._options = dict(options or {})
         self._cache = cache if isinstance(cache, Cache | None) else Cache(cache)
         self._remotes: dict[tuple[int, str], remote.Remote] = {}
-        self._windows: WeakKeyDictionary[Meter, int] = WeakKeyDictionary()
         self._first_seen: dict[StoredFile, StoredFile] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,19 +118,16 @@ class Storage:
         requests: Iterable[Request[Tag]],
         meter: Meter,
         ahead_bytes: int,
-        *,
-        ramp: bool = True,
+        ramp: Ramp | None = None,
     ) -> Generator[Result]:
         """`work(request, the bytes of its ranges)` for each request, in order, with later ones under way.
 
         `work` runs in the CPU pool, once the bytes are there. What is under way or waiting weighs at most
-        `ahead_bytes`, plus one request. With `ramp` it starts at one request and grows eightfold with each result
-        taken, so that a look at the first costs no more than that. A later call for the same `meter`, which is to say
-        the same run, goes on at the size reached. Closing the iterator stops the downloads.
+        `ahead_bytes`, plus one request. Closing the iterator stops the downloads.
         """
         pending: deque[tuple[_Job[Result], int]] = deque()
         held, drawn = 0, 0
-        window = self._windows.get(meter, 1) if ramp else _MAX_REQUESTS
+        ramp = ramp or Ramp(_MAX_REQUESTS)
         try:
             for request in requests:
                 weight = max(request.result_bytes, sum(stop - start for start, stop in request.ranges))
@@ -131,16 +136,14 @@ class Storage:
                 # Local reads have no latency to hide, and results that wait fall out of the CPU's caches.
                 most = 2 * thread_count() + 1 if is_local(request.file.url) else _MAX_REQUESTS
                 while (
-                    len(pending) >= min(window, most)
+                    len(pending) >= min(ramp.requests, most)
                     or (held > ahead_bytes and len(pending) > 1)
-                    or (drawn >= _RAMP and pending[0][0].is_done())  # drawing a request may itself wait for the store
+                    or (drawn >= RAMP_FACTOR and pending[0][0].is_done())  # drawing may itself wait for the store
                 ):
                     drawn = 0
                     yield pending[0][0].result()
                     held -= pending.popleft()[1]
-                    window = min(window * _RAMP, _MAX_REQUESTS)
-                    if ramp:
-                        self._windows[meter] = window
+                    ramp.grow()
             while pending:
                 yield pending[0][0].result()
                 pending.popleft()
@@ -167,7 +170,7 @@ class Storage:
         """The file from `start` to its end, in chunks."""
         starts = range(start, file.size, chunk_bytes)
         requests = (Request(file, [(first, min(first + chunk_bytes, file.size))], None) for first in starts)
-        return self.map_fetched(lambda _, buffers: buffers[0], requests, meter, ahead_bytes)
+        return self.map_fetched(lambda _, buffers: buffers[0], requests, meter, ahead_bytes, Ramp())
 
     @contextmanager
     def open(

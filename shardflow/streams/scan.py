@@ -10,6 +10,7 @@ import numpy as np
 from shardflow import seeds
 from shardflow.block import Block, Indices, expand_runs, offsets_of
 from shardflow.sources.base import ReadOptions, Source
+from shardflow.storage import Ramp
 from shardflow.streams.piece import Piece, Pieces
 from shardflow.streams.stream import (
     WINDOW_BYTES,
@@ -118,9 +119,9 @@ def spread(files: Indices, seed: int) -> Indices:
     return order[np.argsort(times, kind="stable")]
 
 
-def read_pieces(source: Source, spans: Iterable[range], run: Run, **options: Any) -> Pieces:
+def read_pieces(source: Source, spans: Iterable[range], run: Run, columns: Sequence[str] | None = None) -> Pieces:
     """The spans in order. A record's position is an anchor: reading can start at that record."""
-    blocks: Any = source.read(spans, ReadOptions(run.meter, run.ahead_bytes, **options))
+    blocks: Any = source.read(spans, ReadOptions(run.meter, run.ahead_bytes, columns, Ramp(run.first_requests)))
     with closing(blocks):
         for block in blocks:
             yield Piece(block, _behind(block.positions))
@@ -196,7 +197,7 @@ class Scan(Stream):
         spans = self._spans(run)
         if self.selection.shuffle:
             return self._mix(run, self.selection.shuffle, self._windows(spans), anchor or 0)
-        return read_pieces(self.source, spans.onward_from(anchor).ranges(), run, columns=self.columns)
+        return read_pieces(self.source, spans.onward_from(anchor).ranges(), run, self.columns)
 
     def _spans(self, run: Run) -> Spans:
         selection, bounds = self.selection, self.source.bounds
@@ -241,8 +242,7 @@ class Scan(Stream):
     def _mix(self, run: Run, shuffle: Shuffle, windows: list[Spans], first: int) -> Pieces:
         def read(number: int) -> Generator[Block]:
             in_file_order = windows[number].at(np.argsort(windows[number].starts))
-            with closing(read_pieces(self.source, in_file_order.ranges(), run, ramp=False)) as pieces:
-                yield from (piece.block for piece in pieces)
+            yield from self.source.read(in_file_order.ranges(), ReadOptions(run.meter, run.ahead_bytes, ramp=None))
 
         def window(number: int) -> Window:
             seed = shuffle.derive(run, self.selection.salt, number)

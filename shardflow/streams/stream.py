@@ -36,6 +36,8 @@ class Run:
     executor: Executor = IN_PROCESS
     meter: Meter = field(default_factory=Meter)
     ahead_bytes: int = 128 << 20
+    first_requests: int = 1
+    """How many reads a source starts with. A plain loop may want only a look; a loader is there for the epoch."""
 
     def derive(self, *parts: Any, seed: int | None = None) -> int:
         return seeds.derive(self.seed if seed is None else seed, self.epoch, self.laps, parts)

@@ -128,8 +128,8 @@ class Footers:
             return self._parse(request.file, b"".join([*buffers, request.tag]))
 
         guesses = (Request(file, [(_guess_tail_start(file), file.size)], None) for file in files)
-        rests = self._storage.map_fetched(ask_for_rest, guesses, meter, _HELD_BYTES, ramp=False)
-        return self._storage.map_fetched(parse, rests, meter, _HELD_BYTES, ramp=False)
+        rests = self._storage.map_fetched(ask_for_rest, guesses, meter, _HELD_BYTES)
+        return self._storage.map_fetched(parse, rests, meter, _HELD_BYTES)
 
     def recall(self, summaries: dict[StoredFile, Summary], meter: Meter) -> dict[StoredFile, Footer]:
         """The footers that these summaries were made from, read again where they are not held."""
@@ -143,7 +143,7 @@ class Footers:
         found = {file: footer for file in summaries if (footer := self._held.get(file))}
         wanted = [(file, summary) for file, summary in summaries.items() if file not in found]
         requests = (Request(file, [(file.size - known.tail_bytes, file.size)], known) for file, known in wanted)
-        footers = self._storage.map_fetched(verify, requests, meter, _HELD_BYTES, ramp=False)
+        footers = self._storage.map_fetched(verify, requests, meter, _HELD_BYTES)
         for (file, _), footer in zip(wanted, footers, strict=True):
             found[file] = footer
             self._hold(file, footer)

@@ -72,7 +72,7 @@ class Reading:
     def __init__(self, storage: Storage, selection: Selection, options: ReadOptions, skip: bool) -> None:
         self._storage, self._selection, self._skip = storage, selection, skip
         self._meter, self._ahead_bytes = options.meter, options.ahead_bytes
-        self._ramp = options.ramp
+        self._ramp, self._starts_small = options.ramp, options.ramp is not None
         # A caller with little room gets smaller tables, unless where they end decides which rows are skipped.
         is_tight = options.ramp and not skip
         self._whole_bytes = max(_TASK_BYTES, min(WHOLE_BYTES, options.ahead_bytes)) if is_tight else WHOLE_BYTES
@@ -86,7 +86,7 @@ class Reading:
                 with closing(blocks):
                     for block in blocks:
                         yield block
-                        self._ramp = False
+                        self._starts_small = False
         finally:
             for cursor in streams.values():
                 cursor.close()
@@ -102,7 +102,7 @@ class Reading:
 
     def _fetched(self, visits: Iterable[Visit]) -> Generator[Block]:
         results = self._storage.map_fetched(
-            self._decode_task, map(_request, self._tasks(visits)), self._meter, self._ahead_bytes, ramp=self._ramp
+            self._decode_task, map(_request, self._tasks(visits)), self._meter, self._ahead_bytes, self._ramp
         )
         with closing(results):
             for ready, rest in results:
@@ -112,7 +112,7 @@ class Reading:
 
     def _tasks(self, visits: Iterable[Visit]) -> Iterator[list[Visit]]:
         task: list[Visit] = []
-        nbytes, most = 0, 1 if self._ramp else _TASK_VISITS
+        nbytes, most = 0, 1 if self._starts_small else _TASK_VISITS
         for visit in visits:
             file = visit.entry.file
             if task and task[0].entry.file != file and not (is_local(file.url) and is_local(task[0].entry.file.url)):
@@ -202,7 +202,7 @@ class Reading:
     def _stream(self, visit: Visit, chunks: Sequence[Chunk], stack: ExitStack) -> Lane:
         ranges = [chunk.extent for chunk in chunks]
         share = self._ahead_bytes // 2 * sum(chunk.decoded_bytes for chunk in chunks) // visit.decoded_bytes
-        opened = self._storage.open(visit.entry.file, ranges, self._meter, ahead_bytes=share, ramp=self._ramp)
+        opened = self._storage.open(visit.entry.file, ranges, self._meter, ahead_bytes=share, ramp=self._starts_small)
         handle, check = stack.enter_context(opened)
         buffer_bytes = max(16 << 10, min(_BUFFER_BYTES, (16 << 20) // len(visit.chunks)))
         return Lane(open_reader(handle, visit.footer.metadata, buffer_bytes), chunks, check)

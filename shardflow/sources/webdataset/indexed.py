@@ -74,7 +74,7 @@ class IndexedShards(FileSource):
             self._requests(spans, size),
             options.meter,
             options.ahead_bytes,
-            ramp=options.ramp,
+            options.ramp,
         )
         with closing(fetched):
             # A scan has a fixed cost, so small pieces share one: few at first, so that the first records come soon.

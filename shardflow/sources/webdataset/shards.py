@@ -55,7 +55,11 @@ class ShardReader:
             for start, stop in ranges
         )
         fetched = self.storage.map_fetched(
-            lambda request, buffers: Chunk(buffers[0], request.room).sifted(), requests, meter, options.ahead_bytes
+            lambda request, buffers: Chunk(buffers[0], request.room).sifted(),
+            requests,
+            meter,
+            options.ahead_bytes,
+            options.ramp,
         )
         with closing(fetched):
             chunks: Iterator[Chunk] = iter(())
@@ -73,8 +77,7 @@ class ShardReader:
     def heads(self, files: Sequence[StoredFile], size: int, meter: Meter) -> list[bytes]:
         """The first `size` bytes of each file, fetched side by side."""
         requests = (Request(file, [(0, min(size, file.size))], None) for file in files)
-        heads = self.storage.map_fetched(lambda _, data: bytes(data[0]), requests, meter, size * len(files), ramp=False)
-        return list(heads)
+        return list(self.storage.map_fetched(lambda _, data: bytes(data[0]), requests, meter, size * len(files)))
 
     def _samples(
         self, tar: Iterable[Chunk], url: str, start: int, on_bad_sample: Callable[[CorruptDataError], None]
