@@ -6,7 +6,7 @@ blocks for speed, and it is why the number of workers never shows in the output.
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise, repeat
 from typing import Any, Self, TypeAlias
 
@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch.utils.data import DataChunk
 
-from shardflow import arrow
+from shardflow import arrow, wire
 from shardflow.copies import IMMUTABLE
 from shardflow.gather import take_in_threads, take_table
 
@@ -73,6 +73,10 @@ class Block(ABC):
 
     def split(self, size: int) -> list[Self]:
         return [self.slice(start, min(len(self), start + size)) for start in range(0, len(self), size)]
+
+    def record_runs(self) -> Iterator[list[Any]]:
+        """`records`, in the runs that are cheapest to make, use and drop one after another."""
+        yield self.records()
 
     def placed(self, positions: Indices | None) -> Self:
         """The same records with other positions."""
@@ -229,7 +233,9 @@ def concat(blocks: Sequence[Block]) -> Block:
 
 def joined_positions(blocks: Sequence[Block]) -> Indices | None:
     parts = [block.positions for block in blocks if block.positions is not None]
-    return np.concatenate(parts) if len(parts) == len(blocks) else None
+    if len(parts) < len(blocks):
+        return None
+    return np.concatenate(parts, out=wire.allocate_array((sum(map(len, parts)),), np.dtype(np.int64)))
 
 
 def offsets_of(sizes: Sequence[int] | NDArray[np.integer]) -> Indices:

@@ -30,7 +30,8 @@ def limit_threads(count: int) -> None:
 @cache
 def cpu_pool() -> ThreadPoolExecutor:
     """The process's one pool for computing. A task in it must never wait for another."""
-    return ThreadPoolExecutor(thread_count(), "shardflow-cpu")
+    cores = thread_count()
+    return ThreadPoolExecutor(cores + (cores > 1), "shardflow-cpu")  # one more fills in for any that awaits the GIL
 
 
 os.register_at_fork(after_in_child=cpu_pool.cache_clear)

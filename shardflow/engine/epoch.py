@@ -4,7 +4,9 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from operator import length_hint
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -79,6 +81,7 @@ class Epoch:
         self._peers, self._position = peers, position
         self._start: Start = open_feed(deliveries, shape, rule, position, run, peers, cleanup)
         self._owner = peers.rank if self._start.is_own else None
+        self._delivering = [WAITED, *(step.label for step in shape.finishing[-1:])]  # the last stage may defer work
         self._next_piece = self._finisher(self._start.feed, shape, cleanup)
 
     def _finisher(self, feed: Feed, shape: Delivery, cleanup: ExitStack) -> Callable[[], Piece | None]:
@@ -123,7 +126,7 @@ class Epoch:
                     # A rank with one step fewer waits for this one at its end, so the last step is made early.
                     waiting, has_arrived = list(iter(next_piece, None)), True
                     peers.arrive()
-                items = self._track(piece)
+                items = chain.from_iterable(self._track(piece))
                 del piece
             if feed.votes:
                 for item in items:
@@ -142,12 +145,21 @@ class Epoch:
                 peers.linger(_LINGER_SECONDS)
         self.is_finished = True
 
-    def _track(self, piece: Piece) -> Iterator[Any]:
-        """The piece's items. How far their iterator has come is asked only when a state is wanted."""
-        before, after, count = self._progress(), piece.after, len(piece.block)
-        items = iter(piece.block.records())
-        self._progress = lambda: after(taken) if (taken := count - length_hint(items)) else before
-        return items
+    def _track(self, piece: Piece) -> Iterator[Iterator[Any]]:
+        """The piece's items in runs. How far the latest has been iterated is asked only when a state is wanted."""
+        before, after, runs, made = self._progress(), piece.after, piece.block.record_runs(), 0
+
+        def progress(items: Iterator[Any], made: int) -> Progress | None:
+            return after(taken) if (taken := made - length_hint(items)) else before
+
+        while made < len(piece.block):
+            started = perf_counter()
+            items = iter(next(runs))
+            for label in self._delivering:
+                self.run.meter.record(label, started, perf_counter() - started)
+            made += length_hint(items)
+            self._progress = partial(progress, items, made)
+            yield items
 
     def progress(self) -> Progress:
         return self._progress() or Progress(self._position.step, ())

@@ -1,7 +1,8 @@
 """Batches of records as tensors. A column is converted once for all the batches in a block."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise, repeat
 from typing import Any, TypeAlias
 
@@ -15,21 +16,25 @@ from shardflow import arrow, wire
 from shardflow.block import Batches, Block, Columns, Indices, Objects, offsets_of
 from shardflow.collector import collector_paused
 from shardflow.stages.base import RecordStage
+from shardflow.stages.unmade import Maker, Unmade
 
 FORMATS = ("torch", "numpy", "arrow")
-Collated: TypeAlias = tuple[list[Any], list[Any] | None]
+Collated: TypeAlias = tuple[Sequence[Any], list[Any] | None]
 """One column's value in each batch and, if it was padded, its mask in each."""
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 _DTYPES = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, "bBhHiIqQefd")}
 _ROW_COPY_WIDTH = 128  # from here on, copying row by row beats assigning through the mask
+# Fewer new objects than this set off no garbage collection, and reuse memory that is still in the CPU's cache.
+_OBJECTS_AT_ONCE = 500
+_MIN_BATCHES_AT_ONCE = 12
 
 
 class Cuts:
-    """Where a block's batches start and stop."""
+    """Where some batches start and stop, counted from the first."""
 
     def __init__(self, offsets: list[int]) -> None:
-        self.pairs = list(pairwise(offsets))
+        self.pairs = list(pairwise(offset - offsets[0] for offset in offsets))
         self.sizes = [stop - start for start, stop in self.pairs]
 
 
@@ -53,44 +58,50 @@ class Collate(RecordStage):
 
     @collector_paused()
     def apply_whole(self, block: Block) -> Block:
-        if isinstance(block, Batches) and isinstance(block.members, Columns):
-            batches = self._batches(block.members, block.offsets)
-        else:
-            batches = list(map(self._python_batch, block.records()))
-        return Objects(batches, block.positions)
-
-    def _batches(self, members: Columns, offsets: Indices) -> list[Any]:
-        """Numbers that are the block's own become tensors where they lie, but for batches that span two chunks."""
-        table = members.table
-        if not members.are_own or self.format == "arrow" or not table.num_columns or table[0].num_chunks > 2:
-            return self._table(table, Cuts(offsets.tolist()))
-        ends = offsets_of(list(map(len, table[0].chunks)))
-        edges = np.union1d(offsets.searchsorted(ends), offsets.searchsorted(ends, "right") - 1)
-        batches = []
-        for first, last in pairwise(edges.tolist()):
-            part = table.slice(offsets[first], offsets[last] - offsets[first])
-            batches += self._table(part, Cuts((offsets[first : last + 1] - offsets[first]).tolist()), in_place=True)
-        return batches
-
-    def _table(self, table: pa.Table, cuts: Cuts, *, in_place: bool = False) -> list[Any]:
-        names = table.column_names
-        self._check_names(names)
+        if not (isinstance(block, Batches) and isinstance(block.members, Columns)):
+            return Objects(list(map(self._python_batch, block.records())), block.positions)
         if self.format == "arrow":
-            if self.fill_null is not None:
-                table = pa.table(list(map(self._filled, names, table.columns)), names)
-            return [arrow.one_batch(table.slice(start, stop - start)) for start, stop in cuts.pairs]
-        collated: dict[str, Any] = dict.fromkeys(names)
-        columns = table.columns
+            return Objects(self._arrow_batches(block.members.table, Cuts(block.offsets.tolist())), block.positions)
+        self._check_names(block.members.table.column_names)
+        makers = [
+            maker
+            for table, offsets, in_place in _stretches(block.members, block.offsets)
+            for maker in self._makers(table, offsets.tolist(), in_place)
+        ]
+        return Unmade(makers, len(block), block.nbytes, block.positions)
+
+    def _arrow_batches(self, table: pa.Table, cuts: Cuts) -> list[pa.RecordBatch]:
+        self._check_names(names := table.column_names)
+        if self.fill_null is not None:
+            table = pa.table(list(map(self._filled, names, table.columns)), names)
+        return [arrow.one_batch(table.slice(start, stop - start)) for start, stop in cuts.pairs]
+
+    def _makers(self, table: pa.Table, offsets: list[int], in_place: bool) -> list[Maker]:
+        """Plain numbers are cut into batches later, and all else now, since that can fail."""
+        names, columns, cuts = table.column_names, table.columns, Cuts(offsets)
         plain = [number for number, column in enumerate(columns) if column.type.id in _DTYPES and not column.null_count]
+        whole: dict[str, np.ndarray] = {}
         if plain:  # one copy for all of them, which lets go of the GIL once
             chunks = table.select(plain).to_batches()
             numbers = arrow.joined(chunks) if in_place else pa.concat_batches(chunks)
             for number, array in zip(plain, numbers.columns, strict=True):
-                values = np.frombuffer(array.buffers()[1], _DTYPES[array.type.id])[array.offset :][: len(array)]
-                collated[names[number]] = self._split(values, cuts), None
-        for name, column in zip(names, columns, strict=True):
-            collated[name] = collated[name] or self._column(name, column, cuts)
-        return _as_dicts(collated, len(cuts.sizes))
+                whole[names[number]] = np.frombuffer(array.buffers()[1], _DTYPES[array.type.id])[array.offset :]
+        ready = _with_masks(
+            {
+                name: ([], None) if name in whole else self._column(name, column, cuts)
+                for name, column in zip(names, columns, strict=True)
+            }
+        )
+
+        keys, sources = list(ready), [whole.get(name, batches) for name, batches in ready.items()]
+
+        def make(first: int, last: int) -> list[Any]:
+            rows, some, split = slice(offsets[first], offsets[last]), Cuts(offsets[first : last + 1]), self._split
+            values = [split(each[rows], some) if type(each) is np.ndarray else each[first:last] for each in sources]
+            return _as_dicts(keys, values, last - first)
+
+        count, step = len(cuts.sizes), max(_MIN_BATCHES_AT_ONCE, _OBJECTS_AT_ONCE // (len(plain) + 1))
+        return [partial(make, first, min(count, first + step)) for first in range(0, count, step)]
 
     def _check_names(self, names: Any) -> None:
         for argument, setting in ("pad", self.pad), ("fill_null", self.fill_null):
@@ -104,7 +115,7 @@ class Collate(RecordStage):
         if pa.types.is_struct(kind) and not (column.null_count and _setting(self.fill_null, name) is None):
             fields = zip(kind, column.flatten(), strict=True)
             parts = {field.name: self._column(name, part, cuts) for field, part in fields}
-            return _as_dicts(parts, len(cuts.sizes)), None
+            return _nested(parts, len(cuts.sizes))
         if arrow.is_list(kind) and _is_tensor_type(kind.value_type):
             return self._lists(name, column, cuts)
         if _is_tensor_type(kind) or pa.types.is_struct(kind):
@@ -112,11 +123,11 @@ class Collate(RecordStage):
         items = arrow.to_values(self._filled(name, column))
         return [items[start:stop] for start, stop in cuts.pairs], None
 
-    def _split(self, values: np.ndarray, cuts: Cuts) -> list[Any]:
+    def _split(self, values: np.ndarray, cuts: Cuts) -> Sequence[Any]:
         if self.format == "numpy":
             return [values[start:stop] for start, stop in cuts.pairs]
         # "Unsafe" parts are no views to autograd, so changing one batch in place cannot spoil another's gradient.
-        return list(torch.from_numpy(values).unsafe_split_with_sizes(cuts.sizes))
+        return torch.from_numpy(values).unsafe_split_with_sizes(cuts.sizes)
 
     def _wrapped(self, arrays: list[np.ndarray]) -> list[Any]:
         return list(map(torch.from_numpy, arrays)) if self.format == "torch" else arrays
@@ -190,7 +201,7 @@ class Collate(RecordStage):
         if not isinstance(records, list | tuple):
             raise TypeError(f"collate() takes batches but got a {type(records).__name__}; put batch() before it")
         if self.format == "arrow":
-            return self._table(arrow.from_records(records), Cuts([0, len(records)]))[0]
+            return self._arrow_batches(arrow.from_records(records), Cuts([0, len(records)]))[0]
         if isinstance(records[0], Mapping):
             self._check_names(records[0])
         return self._unnamed("record", list(records))
@@ -217,7 +228,7 @@ class Collate(RecordStage):
         if isinstance(first, Mapping):
             columns = arrow.transpose(values).items()
             named = name != "record" and isinstance(self.pad, Mapping)
-            return _as_dicts({key: self._python(name if named else key, column) for key, column in columns}, 1), None
+            return _nested({key: self._python(name if named else key, column) for key, column in columns}, 1)
         if isinstance(first, tuple):
             fields = [self._unnamed(name, list(field)) for field in zip(*values, strict=True)]
             return [type(first)(*fields) if hasattr(first, "_fields") else fields], None
@@ -246,7 +257,23 @@ class Collate(RecordStage):
         return [values], None
 
 
-def _as_dicts(columns: dict[Any, Collated], count: int) -> list[dict[Any, Any]]:
+def _stretches(members: Columns, offsets: Indices) -> Iterator[tuple[pa.Table, Indices, bool]]:
+    """Whole batches, their offsets, and whether their numbers may become tensors where they lie.
+
+    Those that are the block's own may, so the batches that span two chunks, and need a copy, are kept apart.
+    """
+    table = members.table
+    if not members.are_own or not table.num_columns or table[0].num_chunks > 2:
+        yield table, offsets, False
+        return
+    ends = offsets_of(list(map(len, table[0].chunks)))
+    edges = np.union1d(offsets.searchsorted(ends), offsets.searchsorted(ends, "right") - 1)
+    for first, last in pairwise(edges.tolist()):
+        start = offsets[first]
+        yield table.slice(start, offsets[last] - start), offsets[first : last + 1] - start, True
+
+
+def _with_masks(columns: dict[Any, Collated]) -> dict[Any, Sequence[Any]]:
     flat = {}
     for name, (values, masks) in columns.items():
         flat[name] = values
@@ -254,8 +281,17 @@ def _as_dicts(columns: dict[Any, Collated], count: int) -> list[dict[Any, Any]]:
             if f"{name}_mask" in columns:
                 raise ValueError(f"collate(): padding {name!r} would replace the column '{name}_mask'; rename one")
             flat[f"{name}_mask"] = masks
-    rows = zip(*flat.values(), strict=True) if flat else repeat((), count)
-    return list(map(dict, map(zip, repeat(list(flat)), rows)))
+    return flat
+
+
+def _as_dicts(names: Collection[Any], columns: Iterable[Iterable[Any]], count: int) -> list[dict[Any, Any]]:
+    rows = zip(*columns, strict=True) if names else repeat((), count)
+    return list(map(dict, map(zip, repeat(names), rows)))
+
+
+def _nested(columns: dict[Any, Collated], count: int) -> Collated:
+    flat = _with_masks(columns)
+    return _as_dicts(flat, flat.values(), count), None
 
 
 def _stacked(arrays: list[np.ndarray]) -> np.ndarray:

@@ -23,6 +23,7 @@ _TASK_BYTES = 2 << 20
 _TASK_VISITS = 128
 # Pages are unpacked from a buffer of this size while they are still in the CPU's cache.
 _BUFFER_BYTES = 256 << 10
+_UNBUFFERED_BYTES = 1 << 20  # a column this small stays there too, and is read with one call
 _OPEN_STREAMS = 4
 
 
@@ -149,7 +150,8 @@ class Reading:
             file, footer = visits[0].entry.file, visits[0].footer
             ranges = _ranges(visits)
             with self._storage.open(file, ranges, self._meter, held=list(fetched)) as (handle, check):
-                reader = open_reader(handle, footer.metadata, 0 if buffers else _BUFFER_BYTES)
+                is_whole = buffers or all(stop - start <= _UNBUFFERED_BYTES for start, stop in ranges)
+                reader = open_reader(handle, footer.metadata, 0 if is_whole else _BUFFER_BYTES)
                 for visit in visits:
                     yield from self._visit(visit, {}, Lane(reader, visit.chunks, check))
 
@@ -213,6 +215,6 @@ def _ranges(visits: Sequence[Visit]) -> list[tuple[int, int]]:
 
 
 def _request(task: list[Visit]) -> Request[list[Visit]]:
-    # Arrow reads a local file itself, through a small buffer.
+    # Arrow reads a local file itself.
     file = task[0].entry.file
     return Request(file, [] if is_local(file.url) else _ranges(task), task, sum(visit.decoded_bytes for visit in task))
