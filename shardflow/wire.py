@@ -21,6 +21,10 @@ _PADDING = memoryview(bytes(_ALIGNMENT))
 _CLOSE_ON_EXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
+# glibc keeps twice as much free memory as the largest block that was ever freed. Without this one, which is never
+# touched, it would return each block's records and NumPy's temporaries to the system, and fault them in again.
+np.empty(16 << 20, np.uint8)
+
 
 def _tensor_from_bytes(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(data).view(dtype).reshape(shape)

@@ -191,6 +191,7 @@ class Transform(Stream):
             with closing(Transformer(self.steps, run, self.traits.salt, chunking, draw, index)) as transformer:
                 while piece := transformer.next():
                     yield piece
+                    del piece
 
     def head(self, count: int) -> Stream:
         return replace(self, upstream=self.upstream.head(count)) if self.one_to_one else super().head(count)
