@@ -1,6 +1,7 @@
 """The block that holds WebDataset samples until Python needs them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -36,7 +37,11 @@ class Samples(Block):
     @property
     def fields(self) -> list[str]:
         """The fields that these samples, or others read with them, have."""
-        return _distinct(self._file_table["field"])[0].tolist()
+        return self._fields[0].tolist()
+
+    @cached_property
+    def _fields(self) -> tuple[np.ndarray, np.ndarray]:
+        return _distinct(self._file_table["field"])
 
     @collector_paused()
     def records(
@@ -44,7 +49,7 @@ class Samples(Block):
     ) -> list[Any]:
         """With `decoders`, those fields are converted first, each for all samples at once. `views` copies no bytes."""
         heads, files = self.heads.table, self._file_table
-        names, numbers = _distinct(files["field"])
+        names, numbers = self._fields
         values = (slots.to_views if views else slots.to_objects)(files["data"])
         for number, name in enumerate(names):
             if decoders and name in decoders:
