@@ -17,8 +17,8 @@ from shardflow.storage import Request, Storage, StoredFile
 
 Item = TypeVar("Item")
 
+MAX_CHUNK_BYTES = 16 << 20
 _MIN_CHUNK_BYTES = 256 << 10
-_MAX_CHUNK_BYTES = 16 << 20
 _LEAD_BYTES = 8 << 20
 _ROOM_SHARE = 16
 
@@ -38,12 +38,14 @@ class ShardReader:
         _log.warning("Skipping corrupt data: %s", error)
         meter.count("skipped", count)
 
-    def read(self, shards: Iterable[tuple[StoredFile, int]], options: ReadOptions) -> Generator[Iterator[Groups]]:
+    def read(
+        self, shards: Iterable[tuple[StoredFile, int]], options: ReadOptions, max_chunk_bytes: int = MAX_CHUNK_BYTES
+    ) -> Generator[Iterator[Groups]]:
         """For each shard and offset in its tar, the samples from there on. Fetching runs ahead across shards.
 
         A shard's iterator is good until the next is drawn. It raises `CorruptDataError` where it cannot go on.
         """
-        meter, size = options.meter, chunk_bytes(options.ahead_bytes)
+        meter, size = options.meter, chunk_bytes(options.ahead_bytes, max_chunk_bytes)
         entered = ((file, offset, self._first_byte(file, offset, meter)) for file, offset in shards)
         to_fetch, to_scan = tee(
             (file, offset, first, _chunk_ranges(first, file.size, size, lead=not number))
@@ -87,9 +89,9 @@ class ShardReader:
             yield from grouper.add(sample_files(members, offset), is_last)
 
 
-def chunk_bytes(ahead_bytes: int) -> int:
+def chunk_bytes(ahead_bytes: int, most: int = MAX_CHUNK_BYTES) -> int:
     """How much to fetch and scan at a time. Whole steps make a damaged stream inflate equally far at every size."""
-    return min(max(ahead_bytes // 2, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES) // INFLATE_STEP * INFLATE_STEP
+    return min(max(ahead_bytes // 2, _MIN_CHUNK_BYTES), most) // INFLATE_STEP * INFLATE_STEP
 
 
 def _chunk_ranges(start: int, stop: int, size: int, *, lead: bool) -> list[tuple[int, int]]:

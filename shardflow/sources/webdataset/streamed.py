@@ -16,7 +16,7 @@ from shardflow.sources.base import FileSource, ReadOptions
 from shardflow.sources.webdataset.chunk import Chunk
 from shardflow.sources.webdataset.headers import scan
 from shardflow.sources.webdataset.names import split_names
-from shardflow.sources.webdataset.shards import ShardReader, timed
+from shardflow.sources.webdataset.shards import MAX_CHUNK_BYTES, ShardReader, timed
 from shardflow.sources.webdataset.tar import unpacked
 from shardflow.storage import StoredFile
 from shardflow.storage.urls import is_local
@@ -25,7 +25,7 @@ _SHARD_SPAN = 1 << 42
 _PROBE_BYTES = 32 << 10
 _HEAD_BYTES = 2 << 10
 _MAX_HEADS = 32
-_LOCAL_AHEAD_BYTES = 32 << 20  # a disk has little latency to hide, and more would only take fresh pages
+_SMALL_SAMPLE_BYTES = 16 << 10
 
 
 class StreamedShards(FileSource):
@@ -43,10 +43,15 @@ class StreamedShards(FileSource):
         self._meter = meter
 
     def read(self, spans: Iterable[range], options: ReadOptions) -> Generator[Block]:
+        most = MAX_CHUNK_BYTES
         if is_local(self.shards[0].url):
-            options = replace(options, ahead_bytes=min(options.ahead_bytes, _LOCAL_AHEAD_BYTES))
+            if self.record_bytes < _SMALL_SAMPLE_BYTES:  # the scans are then what takes the time, so make fewer
+                most *= 2
+            # A disk has little latency to hide, and reading further ahead would only take fresh pages.
+            options = replace(options, ahead_bytes=min(options.ahead_bytes, 2 * most))
         to_read, to_label = tee(divmod(span.start, _SHARD_SPAN) for span in spans)
-        with closing(self._reader.read(((self.shards[unit], offset) for unit, offset in to_read), options)) as shards:
+        starts = ((self.shards[unit], offset) for unit, offset in to_read)
+        with closing(self._reader.read(starts, options, most)) as shards:
             for (unit, _), shard in zip(to_label, shards, strict=True):
                 try:
                     for groups in timed(shard, options.meter):
