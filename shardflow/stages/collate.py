@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise, repeat
+from itertools import chain, pairwise, repeat, starmap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -60,21 +60,20 @@ class Collate(RecordStage):
     def apply_whole(self, block: Block) -> Block:
         if not (isinstance(block, Batches) and isinstance(block.members, Columns)):
             return Objects(list(map(self._python_batch, block.records())), block.positions)
+        table = block.members.table
         if self.format == "arrow":
-            return Objects(self._arrow_batches(block.members.table, Cuts(block.offsets.tolist())), block.positions)
-        self._check_names(block.members.table.column_names)
-        makers = [
-            maker
-            for table, offsets, in_place in _stretches(block.members, block.offsets)
-            for maker in self._makers(table, offsets.tolist(), in_place)
-        ]
+            makers = [self._arrow_maker(table, Cuts(block.offsets.tolist()))]
+        else:
+            self._check_names(table.column_names)
+            stretches = _stretches(block.members, block.offsets)
+            makers = list(chain.from_iterable(starmap(self._makers, stretches)))
         return Unmade(makers, len(block), block.nbytes, block.positions)
 
-    def _arrow_batches(self, table: pa.Table, cuts: Cuts) -> list[pa.RecordBatch]:
+    def _arrow_maker(self, table: pa.Table, cuts: Cuts) -> Maker:
         self._check_names(names := table.column_names)
         if self.fill_null is not None:
             table = pa.table(list(map(self._filled, names, table.columns)), names)
-        return [arrow.one_batch(table.slice(start, stop - start)) for start, stop in cuts.pairs]
+        return lambda: [arrow.one_batch(table.slice(start, stop - start)) for start, stop in cuts.pairs]
 
     def _makers(self, table: pa.Table, offsets: list[int], in_place: bool) -> list[Maker]:
         """Plain numbers are cut into batches later, and all else now, since that can fail."""
@@ -201,7 +200,7 @@ class Collate(RecordStage):
         if not isinstance(records, list | tuple):
             raise TypeError(f"collate() takes batches but got a {type(records).__name__}; put batch() before it")
         if self.format == "arrow":
-            return self._arrow_batches(arrow.from_records(records), Cuts([0, len(records)]))[0]
+            return self._arrow_maker(arrow.from_records(records), Cuts([0, len(records)]))()[0]
         if isinstance(records[0], Mapping):
             self._check_names(records[0])
         return self._unnamed("record", list(records))
@@ -257,20 +256,20 @@ class Collate(RecordStage):
         return [values], None
 
 
-def _stretches(members: Columns, offsets: Indices) -> Iterator[tuple[pa.Table, Indices, bool]]:
+def _stretches(members: Columns, offsets: Indices) -> Iterator[tuple[pa.Table, list[int], bool]]:
     """Whole batches, their offsets, and whether their numbers may become tensors where they lie.
 
     Those that are the block's own may, so the batches that span two chunks, and need a copy, are kept apart.
     """
     table = members.table
     if not members.are_own or not table.num_columns or table[0].num_chunks > 2:
-        yield table, offsets, False
+        yield table, offsets.tolist(), False
         return
     ends = offsets_of(list(map(len, table[0].chunks)))
     edges = np.union1d(offsets.searchsorted(ends), offsets.searchsorted(ends, "right") - 1)
     for first, last in pairwise(edges.tolist()):
         start = offsets[first]
-        yield table.slice(start, offsets[last] - start), offsets[first : last + 1] - start, True
+        yield table.slice(start, offsets[last] - start), (offsets[first : last + 1] - start).tolist(), True
 
 
 def _with_masks(columns: dict[Any, Collated]) -> dict[Any, Sequence[Any]]:
