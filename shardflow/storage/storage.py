@@ -134,7 +134,7 @@ class Storage:
                 pending.append((self._start(work, request, meter), weight))
                 held, drawn = held + weight, drawn + 1
                 # Local reads have no latency to hide, and results that wait fall out of the CPU's caches.
-                most = 2 * thread_count() + 1 if is_local(request.file.url) else _MAX_REQUESTS
+                most = 2 * thread_count() if is_local(request.file.url) else _MAX_REQUESTS
                 while (
                     len(pending) >= min(ramp.requests, most)
                     or (held > ahead_bytes and len(pending) > 1)
