@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import default_collate
 
 from shardflow import arrow, wire
-from shardflow.block import Batches, Block, Columns, Indices, Objects, offsets_of
+from shardflow.block import Batches, Block, Columns, Indices, Objects, estimate_bytes, offsets_of
 from shardflow.collector import collector_paused
 from shardflow.stages.base import RecordStage
 from shardflow.stages.unmade import Maker, Unmade
@@ -62,12 +62,11 @@ class Collate(RecordStage):
             return Objects(list(map(self._python_batch, block.records())), block.positions)
         table = block.members.table
         if self.format == "arrow":
-            makers = [self._arrow_maker(table, Cuts(block.offsets.tolist()))]
-        else:
-            self._check_names(table.column_names)
-            stretches = _stretches(block.members, block.offsets)
-            makers = list(chain.from_iterable(starmap(self._makers, stretches)))
-        return Unmade(makers, len(block), block.nbytes, block.positions)
+            maker = self._arrow_maker(table, Cuts(block.offsets.tolist()))
+            return Unmade([maker], len(block), block.nbytes, block.positions)
+        self._check_names(table.column_names)
+        makers, sizes = zip(*starmap(self._makers, _stretches(block.members, block.offsets)), strict=True)
+        return Unmade(list(chain.from_iterable(makers)), len(block), sum(sizes), block.positions)
 
     def _arrow_maker(self, table: pa.Table, cuts: Cuts) -> Maker:
         self._check_names(names := table.column_names)
@@ -75,8 +74,8 @@ class Collate(RecordStage):
             table = pa.table(list(map(self._filled, names, table.columns)), names)
         return lambda: [arrow.one_batch(table.slice(start, stop - start)) for start, stop in cuts.pairs]
 
-    def _makers(self, table: pa.Table, offsets: list[int], in_place: bool) -> list[Maker]:
-        """Plain numbers are cut into batches later, and all else now, since that can fail."""
+    def _makers(self, table: pa.Table, offsets: list[int], in_place: bool) -> tuple[list[Maker], int]:
+        """With the batches' size in bytes. Plain numbers are cut up later, and all else now, since that can fail."""
         names, columns, cuts = table.column_names, table.columns, Cuts(offsets)
         plain = [number for number, column in enumerate(columns) if column.type.id in _DTYPES and not column.null_count]
         whole: dict[str, np.ndarray] = {}
@@ -84,7 +83,8 @@ class Collate(RecordStage):
             chunks = table.select(plain).to_batches()
             numbers = arrow.joined(chunks) if in_place else pa.concat_batches(chunks)
             for number, array in zip(plain, numbers.columns, strict=True):
-                whole[names[number]] = np.frombuffer(array.buffers()[1], _DTYPES[array.type.id])[array.offset :]
+                values = np.frombuffer(array.buffers()[1], _DTYPES[array.type.id])
+                whole[names[number]] = values[array.offset : array.offset + len(array)]
         ready = _with_masks(
             {
                 name: ([], None) if name in whole else self._column(name, column, cuts)
@@ -100,7 +100,8 @@ class Collate(RecordStage):
             return _as_dicts(keys, values, last - first)
 
         count, step = len(cuts.sizes), max(_MIN_BATCHES_AT_ONCE, _OBJECTS_AT_ONCE // (len(plain) + 1))
-        return [partial(make, first, min(count, first + step)) for first in range(0, count, step)]
+        makers: list[Maker] = [partial(make, first, min(count, first + step)) for first in range(0, count, step)]
+        return makers, sum(map(estimate_bytes, sources))
 
     def _check_names(self, names: Any) -> None:
         for argument, setting in ("pad", self.pad), ("fill_null", self.fill_null):
@@ -262,7 +263,7 @@ def _stretches(members: Columns, offsets: Indices) -> Iterator[tuple[pa.Table, l
     Those that are the block's own may, so the batches that span two chunks, and need a copy, are kept apart.
     """
     table = members.table
-    if not members.are_own or not table.num_columns or table[0].num_chunks > 2:
+    if not (members.are_own and table.num_columns and table.num_rows) or table[0].num_chunks > 2:
         yield table, offsets.tolist(), False
         return
     ends = offsets_of(list(map(len, table[0].chunks)))

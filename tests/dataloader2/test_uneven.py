@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -133,3 +135,25 @@ def test_batches_made_inside_an_opaque_part_are_cut_before_they_are_collated():
 
     first, second = run_ranks(2, rank)
     assert len(first) == len(second) == 2 and sorted(x for batch in first + second for x in batch) == list(range(9))
+
+
+def test_the_length_of_a_voting_round_changes_no_batch_or_state():
+    def epoch():
+        dp = sf.IterableWrapper(range(3000)).sharding_filter().filter(lambda x: x % 6 != 1).batch(2)
+        loader = sf.DataLoader2(dp)
+        steps = [(list(batch), loader.state_dict()) for batch in loader]
+        return steps, sum(span.stage == "other ranks" for span in loader.stats().spans)
+
+    def rank():
+        with (
+            mock.patch.multiple("shardflow.engine.votes", _ROUND_SECONDS=0, _MIN_ROUND_STEPS=3),
+            mock.patch("shardflow.streams.transform._TASK_SECONDS", 0),
+        ):
+            in_short_rounds = epoch()
+        return epoch(), in_short_rounds
+
+    delivered = []
+    for (steps, votes), (same_steps, more_votes) in run_ranks(2, rank):
+        assert steps == same_steps and more_votes > 2 * votes
+        delivered += [x for batch, _ in steps for x in batch]
+    assert sorted(delivered) == [x for x in range(3000) if x % 6 != 1]

@@ -390,3 +390,16 @@ def test_ranks_exit_cleanly_without_closing_and_their_errors_outlive_them():
         [sys.executable, "-c", EXITING_JOB], env=environment, capture_output=True, text=True, timeout=120
     )
     assert (job.returncode, job.stdout) == (0, "status 0\nfirst cause [raised in rank 0]\n"), job.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the batch policy is Linux's")
+def test_only_the_connections_own_threads_get_the_batch_policy():
+    def rank():
+        before = {thread.id for thread in psutil.Process().threads()}
+        peers = Peers.connect()
+        started = {thread.id for thread in psutil.Process().threads()} - before
+        policies = set(map(os.sched_getscheduler, before)), set(map(os.sched_getscheduler, started))
+        peers.gather(None)
+        return policies
+
+    assert run_ranks(2, rank) == [({os.SCHED_OTHER}, {os.SCHED_BATCH})] * 2

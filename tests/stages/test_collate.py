@@ -1,5 +1,6 @@
 from collections import namedtuple
 from datetime import date, datetime
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,8 @@ from torch.testing import assert_close
 from torch.utils.data import default_collate
 
 import shardflow as sf
+from shardflow.block import Batches, Columns
+from shardflow.stages.collate import Collate
 
 Pair = namedtuple("Pair", "left right")
 
@@ -157,3 +160,45 @@ def test_changing_a_shuffled_batch_in_place_changes_no_other_batch_or_epoch(tmp_
 def test_records_with_no_columns_shuffle_and_collate(tmp_path):
     from_columns(tmp_path, id=range(5))
     assert list(sf.read_parquet(tmp_path, columns=[]).shuffle().batch(2).collate()) == [{}] * 3
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_state_from_any_step_of_a_wide_table_resumes_there(tmp_path, shuffle):
+    ids = np.arange(603)
+    columns = {f"c{number}": ids + number for number in range(60)}
+    pq.write_table(pa.table(columns | {"row": [[each] * (each % 3) for each in ids]}), tmp_path / "a.parquet")
+    records = sf.read_parquet(tmp_path)
+    dp = (records.shuffle() if shuffle else records).batch(5).collate(pad=0)
+    loader, seen, states = sf.DataLoader2(dp), [], []
+    for batch in loader:
+        assert list(batch) == [*columns, "row", "row_mask"]
+        assert batch["c59"].equal(batch["c0"] + 59) and batch["row_mask"].sum(1).equal(batch["c0"] % 3)
+        seen.append(batch["c0"].tolist())
+        states.append(loader.state_dict())
+        assert loader.stats()["delivered"] == sum(map(len, seen))
+    assert sorted(np.concatenate(seen)) == ids.tolist()
+    for step, state in enumerate(states, 1):
+        (resumed := sf.DataLoader2(dp)).load_state_dict(state)
+        assert [batch["c0"].tolist() for batch in islice(resumed, 2)] == seen[step : step + 2]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_collated_columns_pass_through_later_stages(tmp_path, workers):
+    pq.write_table(pa.table({"id": range(3000)}), tmp_path / "a.parquet")
+    batches = sf.read_parquet(tmp_path).map_batches(lambda rows: rows, 1500, format="arrow").batch(2).collate()
+    expected = [[start, start + 1] for start in range(0, 3000, 2)]
+    for dp, order in (
+        (batches, list),
+        (batches.filter(lambda batch: True), list),
+        (batches.shuffle(), sorted),
+        (batches.global_sort(lambda batch: -int(batch["id"][0])), reversed),
+    ):
+        with sf.DataLoader2(dp, num_workers=workers) as loader:
+            assert list(order([batch["id"].tolist() for batch in loader])) == expected
+
+
+def test_padding_counts_towards_the_size_of_a_collated_block():
+    rows = Columns(pa.table({"row": [[1] * 1000, *[[1]] * 99] * 20}))
+    collated = Collate(pad=0).apply_whole(Batches(rows, np.arange(0, 2001, 100)))
+    held = sum(tensor.nbytes for batch in collated.records() for tensor in batch.values())
+    assert collated.nbytes == pytest.approx(held, rel=0.1)

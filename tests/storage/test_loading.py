@@ -139,3 +139,15 @@ def test_files_of_other_writers_survive_sharding_sorting_and_writing(tmp_path):
         assert (first[0], second[0]) == (expected[::2], expected[1::2]), path
         assert first[1] + second[1] == sorted(expected), path
         assert list(map(repr, pq.read_table(tmp_path / path.stem).to_pylist())) == expected, path
+
+
+def test_a_plain_loop_starts_with_one_request_and_a_loader_with_several(tmp_path, bucket):
+    url = bucket.upload(write_shards(tmp_path / "shards", 1, 20_000, width=1000, row_group_size=1000))
+    pipe = sf.read_parquet(url, storage_options=bucket.options)
+    assert len(pipe) == 20_000
+    counts = []
+    for records in pipe, sf.DataLoader2(pipe):
+        bucket.proxy.reset(delay=0.2)
+        assert next(iter(records))["id"] == 0
+        counts.append(sum(request["range"] is not None for request in bucket.proxy.requests()))
+    assert counts[0] == 1 and counts[1] >= 4
