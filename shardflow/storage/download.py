@@ -65,8 +65,9 @@ async def download(
     return [view(start, stop) for start, stop in ranges]
 
 
-def _split(start: int, stop: int, most: int) -> Iterable[ByteRange]:
-    count = -((start - stop) // most)
+def _split(start: int, stop: int, size: int) -> Iterable[ByteRange]:
+    """Equal pieces of about `size`: a range that is only a little longer is not worth another request."""
+    count = max(1, round((stop - start) / size))
     return pairwise(start + (stop - start) * i // count for i in range(count + 1))
 
 

@@ -45,7 +45,7 @@ class Remote:
     """Any fsspec file system. A range is one call, and is good if the file's version is the same after it."""
 
     piece_bytes = 4 << 20
-    """Longer ranges are fetched in pieces, side by side."""
+    """Long ranges are fetched side by side, in pieces of about this size."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._options = options
