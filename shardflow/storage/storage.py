@@ -1,7 +1,7 @@
 """What readers and writers ask of storage, wherever the files lie."""
 
+import asyncio
 import os
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from shardflow.meter import Meter
 from shardflow.storage import local, remote
+from shardflow.storage.ahead import MAX_REQUESTS, RAMP_FACTOR, Job, Jobs, Ramp
 from shardflow.storage.cache import Cache, CacheArgument
 from shardflow.storage.download import download
 from shardflow.storage.file import ByteRange, StoredFile
@@ -23,9 +24,6 @@ from shardflow.threads import cpu_pool, thread_count
 
 Tag = TypeVar("Tag")
 Result = TypeVar("Result")
-
-RAMP_FACTOR = 8
-_MAX_REQUESTS = 4 * remote.CONNECTIONS
 
 
 @dataclass(frozen=True)
@@ -39,16 +37,6 @@ class Request(Generic[Tag]):
     """The memory that the work on it will hold, where that is more than the ranges."""
     room: int = 0
     """Spare bytes for the caller, at the front of the buffer of a request that has one range."""
-
-
-@dataclass
-class Ramp:
-    """How many requests a reader may have under way. It grows with each result taken, so a look costs little."""
-
-    requests: int = 1
-
-    def grow(self) -> None:
-        self.requests = min(self.requests * RAMP_FACTOR, _MAX_REQUESTS)
 
 
 class Storage:
@@ -125,44 +113,47 @@ class Storage:
         `work` runs in the CPU pool, once the bytes are there. What is under way or waiting weighs at most
         `ahead_bytes`, plus one request. Closing the iterator stops the downloads.
         """
-        pending: deque[tuple[_Job[Result], int]] = deque()
-        held, drawn = 0, 0
-        ramp = ramp or Ramp(_MAX_REQUESTS)
+        jobs: Jobs[Result] = Jobs(ahead_bytes)
+        ramp, drawn = ramp or Ramp(MAX_REQUESTS), 0
         try:
             for request in requests:
-                weight = max(request.result_bytes, sum(stop - start for start, stop in request.ranges))
-                pending.append((self._start(work, request, meter), weight))
-                held, drawn = held + weight, drawn + 1
+                jobs.append(self._start(work, request, meter))
+                drawn += 1
                 # Local reads have no latency to hide, and results that wait fall out of the CPU's caches.
-                most = 2 * thread_count() if is_local(request.file.url) else _MAX_REQUESTS
+                most = 2 * thread_count() if is_local(request.file.url) else MAX_REQUESTS
                 while (
-                    len(pending) >= min(ramp.requests, most)
-                    or (held > ahead_bytes and len(pending) > 1)
-                    or (drawn >= RAMP_FACTOR and pending[0][0].is_done())  # drawing may itself wait for the store
+                    len(jobs) >= min(ramp.requests, most)
+                    or jobs.is_full
+                    or (drawn >= RAMP_FACTOR and jobs.first.is_done())  # drawing may itself wait for the store
                 ):
                     drawn = 0
-                    yield pending[0][0].result()
-                    held -= pending.popleft()[1]
+                    yield jobs.first.result()
+                    jobs.drop_first()
                     ramp.grow()
-            while pending:
-                yield pending[0][0].result()
-                pending.popleft()
+            while jobs:
+                yield jobs.first.result()
+                jobs.drop_first()
         finally:
-            for job, _ in pending:
-                job.cancel()
+            jobs.cancel()
 
     def _start(
         self, work: Callable[[Request[Tag], list[memoryview]], Result], request: Request[Tag], meter: Meter
-    ) -> "_Job[Result]":
+    ) -> Job[Result]:
         file, ranges, room, pool = request.file, request.ranges, request.room, cpu_pool()
+        nbytes = sum(stop - start for start, stop in ranges)
+        growth = max(0, request.result_bytes - nbytes)
         if is_local(file.url) or not ranges:
-            return _Job(working=pool.submit(lambda: work(request, self.read_ranges(file, ranges, meter, room))))
-        store = self._remote(file.url)
+            working = pool.submit(lambda: work(request, self.read_ranges(file, ranges, meter, room)))
+            return Job(nbytes + growth, working)
+        store, turn = self._remote(file.url), Future[None]() if growth else None
 
         async def fetch() -> Future[Result]:
-            return pool.submit(work, request, await self._download(store, file, ranges, meter, room))
+            buffers = await self._download(store, file, ranges, meter, room)
+            if turn:
+                await asyncio.wrap_future(turn)
+            return pool.submit(work, request, buffers)
 
-        return _Job(fetching=remote.start(fetch()))
+        return Job(nbytes, fetching=remote.start(fetch()), turn=turn, growth=growth)
 
     def stream(
         self, file: StoredFile, meter: Meter, ahead_bytes: int, start: int = 0, chunk_bytes: int = 4 << 20
@@ -251,26 +242,3 @@ class Storage:
             local.remove(folder, names)
         else:
             remote.wait(self._remote(folder).remove([f"{folder}/{name}" for name in names]))
-
-
-@dataclass(frozen=True)
-class _Job(Generic[Result]):
-    """Work in the CPU pool, or a download that will put it there."""
-
-    working: Future[Result] | None = None
-    fetching: Future[Future[Result]] | None = None
-
-    def result(self) -> Result:
-        working = self.fetching.result() if self.fetching else self.working
-        assert working
-        return working.result()
-
-    def is_done(self) -> bool:
-        if self.fetching:
-            return self.fetching.done() and (self.fetching.exception() is not None or self.fetching.result().done())
-        return self.working is not None and self.working.done()
-
-    def cancel(self) -> None:
-        for future in (self.fetching, self.working):
-            if future:
-                future.cancel()

@@ -1,5 +1,6 @@
 import pickle
 import threading
+import time
 import traceback
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -100,6 +101,19 @@ def test_requests_run_side_by_side_and_come_back_in_order(stored, bucket):
     results = storage.map_fetched(lambda request, data: (request.tag, bytes(data[0])), requests, Meter(), 1 << 20)
     assert list(results) == [(each.tag, DATA[each.tag : each.tag + 10]) for each in requests]
     assert bucket.proxy.round_trips() < len(requests) / 2
+
+
+@pytest.mark.parametrize("result_bytes", [1500, 5000, 50_000])
+def test_downloads_and_their_larger_results_together_stay_within_the_bound(stored, result_bytes):
+    (storage, file), meter, worked = stored, Meter(), []
+    requests = [Request(file, [(start, start + 1000)], start, result_bytes) for start in range(0, 24_000, 1000)]
+    results = storage.map_fetched(lambda request, data: worked.append(1) or bytes(data[0]), requests, meter, 12_000)
+    for taken, data in enumerate(results):
+        time.sleep(0.01)
+        unpacked = len(worked)
+        held = (unpacked - taken) * result_bytes + meter.counts["bytes_fetched"] - unpacked * 1000
+        assert data == DATA[taken * 1000 :][:1000] and held <= 12_000 + 2 * result_bytes
+    assert taken == 23
 
 
 @settings(deadline=None, derandomize=True)
