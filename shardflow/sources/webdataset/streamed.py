@@ -45,7 +45,8 @@ class StreamedShards(FileSource):
     def read(self, spans: Iterable[range], options: ReadOptions) -> Generator[Block]:
         most = MAX_CHUNK_BYTES
         if is_local(self.shards[0].url):
-            if self.record_bytes < _SMALL_SAMPLE_BYTES:  # the scans are then what takes the time, so make fewer
+            # With small samples it is the scans that take the time, so make fewer where there is room.
+            if options.ahead_bytes > 2 * most and self.record_bytes < _SMALL_SAMPLE_BYTES:
                 most *= 2
             # A disk has little latency to hide, and reading further ahead would only take fresh pages.
             options = replace(options, ahead_bytes=min(options.ahead_bytes, 2 * most))
