@@ -43,7 +43,11 @@ def test_the_result_is_rank_0s(tmp_path):
     ],
 )
 def test_the_first_fault_is_raised_and_not_what_it_did_to_the_others(fault, expected, tmp_path):
-    assert launched(lambda: fault() if dist.get_rank() == 2 else dist.barrier(), tmp_path).startswith(expected)
+    def work():
+        dist.barrier()  # gloo logs a line of its own if a rank dies while another is still connecting
+        return fault() if dist.get_rank() == 2 else dist.barrier()
+
+    assert launched(work, tmp_path).startswith(expected)
 
 
 @pytest.mark.parametrize(("number", "expected"), [(signal.SIGINT, "KeyboardInterrupt"), (signal.SIGTERM, "SystemExit")])
