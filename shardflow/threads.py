@@ -27,11 +27,15 @@ def limit_threads(count: int) -> None:
     cpu_pool.cache_clear()
 
 
+def pool_size() -> int:
+    cores = thread_count()
+    return cores + (cores > 1)  # one more fills in for any that awaits the GIL
+
+
 @cache
 def cpu_pool() -> ThreadPoolExecutor:
     """The process's one pool for computing. A task in it must never wait for another."""
-    cores = thread_count()
-    return ThreadPoolExecutor(cores + (cores > 1), "shardflow-cpu")  # one more fills in for any that awaits the GIL
+    return ThreadPoolExecutor(pool_size(), "shardflow-cpu")
 
 
 os.register_at_fork(after_in_child=cpu_pool.cache_clear)

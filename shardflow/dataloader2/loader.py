@@ -39,7 +39,7 @@ from shardflow.plan.node import Setting
 from shardflow.plan.plan import Plan
 from shardflow.plan.sources import ReadOpaque
 from shardflow.seeds import derive
-from shardflow.storage import RAMP_FACTOR
+from shardflow.storage import RAMP_FACTOR, Ramp
 from shardflow.streams.stream import Run
 from shardflow.workers.jobs import IN_PROCESS, Executor
 from shardflow.workers.pool import WorkerPool
@@ -292,7 +292,7 @@ class DataLoader2:
                 peers = self._connect()
                 stack.enter_context(peers.guard())
                 plan, executor = self._start_workers(peers.rank, stack)
-            run = Run(self._seed, self._next_epoch, (), executor, meter, self._prefetch_bytes // 2, RAMP_FACTOR)
+            run = Run(self._seed, self._next_epoch, (), executor, meter, self._prefetch_bytes // 2, Ramp(RAMP_FACTOR))
             epoch = Epoch(plan, run, self._sorts, self._uneven, self._resumed)
             stack.enter_context(epoch.open(peers))
             self._latest, self._is_inside_epoch, self._first_step = epoch, True, epoch.progress().step

@@ -18,6 +18,7 @@ from shardflow.plan.plan import Plan
 from shardflow.plan.sources import ReadFiles, ReadOpaque, ReadSequence
 from shardflow.seeds import digest
 from shardflow.sort import Sorted, sort_records
+from shardflow.storage import RAMP_FACTOR, Ramp
 from shardflow.streams.batch import with_more_cuts
 from shardflow.streams.sorted import SortedScan
 from shardflow.streams.stream import Run, Stream
@@ -89,6 +90,8 @@ class Preparation:
         return digest(parts)
 
     def _blocks(self, node: Node, op: Sort) -> Any:
+        ahead_bytes = op.options.ahead_bytes(self._run.ahead_bytes)
+        run = replace(self._run, ahead_bytes=ahead_bytes, ramp=Ramp(RAMP_FACTOR, is_busy=True))
         for share in self._own:
             stream = op.unsorted(node, self._plan.site(self._prepared, self._shares, share), share)
             if op.stage:
@@ -96,7 +99,6 @@ class Preparation:
                 stream = stream.then(step) if isinstance(stream, Transform) else Transform(stream, (step,))
             by_rank = stream.traits.extent is None or self._brings_own(node)
             start = share << _SHARE_BITS
-            run = replace(self._run, ahead_bytes=op.options.ahead_bytes(self._run.ahead_bytes))
             for block in _blocks_of(stream, run):
                 yield block.placed(np.arange(start, start := start + len(block))) if by_rank else block
                 del block

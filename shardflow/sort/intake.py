@@ -46,13 +46,13 @@ class Intake:
     def __init__(self, memory: MemoryPlan, peers: Peers, shelf: Shelf) -> None:
         self.census = Census()
         self._memory, self._peers, self._shelf = memory, peers, shelf
-        self._held: list[tuple[RowType, Held, bool]] = []
+        self._held: list[tuple[RowType, list[Held], bool]] = []
 
     def read(self, blocks: Iterable[Block], options: SortOptions) -> None:
         batches = self._counted(to_rows(blocks, options, self._memory.max_batch_bytes))
         for row_type, ready, is_run in self._memory.map(self._sorted_if_run, self._groups(batches)):
-            while ready:
-                self._held.append((row_type, self._shelf.keep(ready.pop(0)), is_run))
+            self._held.append((row_type, list(map(self._shelf.keep, ready)), is_run))
+            ready.clear()
 
     def _counted(self, batches: Iterable[tuple[RowType, pa.RecordBatch]]) -> Iterator[tuple[RowType, pa.RecordBatch]]:
         census, ranges = self.census, []
@@ -108,16 +108,16 @@ class Intake:
 
     def hand_over(self, target: RowType) -> Stock:
         """All the rows, in the type that the ranks agreed on."""
-        runs: list[Held] = []
-        loose: list[Held] = []
-        number = 0
-        self._held.reverse()
-        while self._held:
-            source, held, is_run = self._held.pop()
+        stock, number = Stock([], [], self._shelf), 0
+        for source, parts, is_run in self._held:
             if source != target:
-                batch = convert(held.load(), source, target, number)
-                del held
-                held = self._shelf.keep(batch)
-            (runs if is_run else loose).append(held)
-            number += held.rows
-        return Stock(runs, loose, self._shelf)
+                for index in range(len(parts)):
+                    batch = convert(parts.pop(index).load(), source, target, number)
+                    parts.insert(index, self._shelf.keep(batch))
+                    number += len(batch)
+            if is_run:
+                stock.runs.append(parts)
+            else:
+                stock.loose.extend(parts)
+        self._held.clear()
+        return stock

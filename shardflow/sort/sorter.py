@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,9 +36,9 @@ _NEARLY_ALL = 0.97
 
 
 class Stock(NamedTuple):
-    """Rows to sort: `runs` are in order already. The buckets go on the same `shelf`, into the space they leave."""
+    """Rows to sort: each of `runs` is in order, in parts. The buckets go on `shelf`, into the space they leave."""
 
-    runs: list[Held]
+    runs: list[list[Held]]
     loose: list[Held]
     shelf: Shelf
 
@@ -97,10 +97,10 @@ class SampleSorter:
         per_rank = min(most, math.ceil(weight / (ranks * _BUCKET_CHUNKS * self.chunk_bytes)))
         buckets: list[list[Held]] = [[] for _ in range(per_rank)]
         if ranks * per_rank == 1:
-            buckets[0] += _drained([runs, loose])
+            buckets[0] += _drained([*runs, loose])
             return deque(buckets)
         samples = min(samples, SAMPLES_PER_BUCKET * ranks * per_rank)
-        splitters = self._splitters(runs + loose, total, samples, ranks * per_rank)
+        splitters = self._splitters([*chain(*runs), *loose], total, samples, ranks * per_rank)
         for parcels in self._rounds(partial(self._split_chunk, splitters, per_rank), self._chunks(runs, loose)):
             for bucket, piece in self._pieces(parcels, shelf):
                 buckets[bucket].append(piece)
@@ -123,13 +123,15 @@ class SampleSorter:
     def _keys_at(self, rows: Indices, batch: pa.RecordBatch) -> pa.RecordBatch:
         return take_rows(self.row_type.key_batch(batch), rows)
 
-    def _chunks(self, runs: list[Held], loose: list[Held]) -> Iterator[tuple[list[Held], bool]]:
+    def _chunks(self, runs: list[list[Held]], loose: list[Held]) -> Iterator[tuple[list[Held], bool]]:
         """A task's rows, and whether they are sorted."""
         # In random order, or ranks with input that is sorted already would all send to the same rank at once.
-        for held in runs, loose:
-            np.random.default_rng(self.exchange.peers.rank).shuffle(held)
-        while runs:
-            yield [runs.pop()], True
+        # A run's parts stay together, so that in each round all ranks have about as much to copy.
+        shuffle = np.random.default_rng(self.exchange.peers.rank).shuffle
+        shuffle(runs)
+        for held in loose, *runs:
+            shuffle(held)
+        yield from (([part], True) for part in _drained(runs))
         while loose:
             chunk = [loose.pop()]
             room = self.chunk_bytes - weight_of(chunk)

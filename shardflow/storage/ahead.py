@@ -2,12 +2,12 @@
 
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic, TypeVar
 
 from shardflow.storage.remote import CONNECTIONS
-from shardflow.threads import thread_count
+from shardflow.threads import pool_size, thread_count
 
 Result = TypeVar("Result")
 
@@ -20,21 +20,35 @@ class Ramp:
     """How many requests a reader may have under way. It grows with each result taken, so a look costs little."""
 
     requests: int = 1
+    is_busy: bool = False
+    """The caller computes without pause, as a sort does. A trainer waits for its device, and leaves its core free."""
 
     def grow(self) -> None:
         self.requests = min(self.requests * RAMP_FACTOR, MAX_REQUESTS)
 
+    @property
+    def local_requests(self) -> int:
+        """Local reads have no latency to hide, and results that wait fall out of the CPU's caches."""
+        cores = thread_count()
+        return 0 if self.is_busy and cores == 1 else min(self.requests, 2 * cores)
+
 
 @dataclass
-class Job(Generic[Result]):
+class Turn:
+    """What the work on a download awaits, if it will take `growth` more bytes."""
+
+    growth: int
+    given: Future[None] = field(default_factory=Future)
+
+
+@dataclass
+class Pending(Generic[Result]):
     """Work in the CPU pool, or a download that will put it there."""
 
     nbytes: int
     working: Future[Result] | None = None
     fetching: Future[Future[Result]] | None = None
-    turn: Future[None] | None = None
-    """What the work awaits, if it will take `growth` bytes more than its download."""
-    growth: int = 0
+    turn: Turn | None = None
 
     def result(self) -> Result:
         working = self.fetching.result() if self.fetching else self.working
@@ -52,40 +66,40 @@ class Job(Generic[Result]):
                 future.cancel()
 
 
-class Jobs(Generic[Result]):
-    """Jobs in order. Only those near the front are unpacked, so that `max_bytes` has room for more downloads."""
+class Backlog(Generic[Result]):
+    """Requests in order. Only those near the front are unpacked, so that `max_bytes` has room for more downloads."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes, self._nbytes = max_bytes, 0
-        self._jobs: deque[Job[Result]] = deque()
+        self._queue: deque[Pending[Result]] = deque()
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self._queue)
 
     @property
-    def first(self) -> Job[Result]:
-        return self._jobs[0]
+    def first(self) -> Pending[Result]:
+        return self._queue[0]
 
     @property
     def is_full(self) -> bool:
         return self._nbytes > self._max_bytes and len(self) > 1
 
-    def append(self, job: Job[Result]) -> None:
-        self._jobs.append(job)
-        self._nbytes += job.nbytes
+    def append(self, pending: Pending[Result]) -> None:
+        self._queue.append(pending)
+        self._nbytes += pending.nbytes
         self._give_turns()
 
     def drop_first(self) -> None:
-        self._nbytes -= self._jobs.popleft().nbytes
+        self._nbytes -= self._queue.popleft().nbytes
         self._give_turns()
 
     def cancel(self) -> None:
-        for job in self._jobs:
-            job.cancel()
+        for pending in self._queue:
+            pending.cancel()
 
     def _give_turns(self) -> None:
-        for job in islice(self._jobs, thread_count() + 1):
-            if job.turn and not job.turn.done() and (job is self.first or not self.is_full):
-                job.nbytes += job.growth
-                self._nbytes += job.growth
-                job.turn.set_result(None)
+        for pending in islice(self._queue, max(2, pool_size())):
+            if (turn := pending.turn) and not turn.given.done() and (pending is self.first or not self.is_full):
+                pending.nbytes += turn.growth
+                self._nbytes += turn.growth
+                turn.given.set_result(None)

@@ -7,20 +7,20 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import pyarrow as pa
 
 from shardflow.meter import Meter
 from shardflow.storage import local, remote
-from shardflow.storage.ahead import MAX_REQUESTS, RAMP_FACTOR, Job, Jobs, Ramp
+from shardflow.storage.ahead import MAX_REQUESTS, RAMP_FACTOR, Backlog, Pending, Ramp, Turn
 from shardflow.storage.cache import Cache, CacheArgument
 from shardflow.storage.download import download
 from shardflow.storage.file import ByteRange, StoredFile
 from shardflow.storage.listing import list_files
 from shardflow.storage.ranged import Held, RangedFile, Streamed
 from shardflow.storage.urls import is_local, redact
-from shardflow.threads import cpu_pool, thread_count
+from shardflow.threads import cpu_pool
 
 Tag = TypeVar("Tag")
 Result = TypeVar("Result")
@@ -37,6 +37,9 @@ class Request(Generic[Tag]):
     """The memory that the work on it will hold, where that is more than the ranges."""
     room: int = 0
     """Spare bytes for the caller, at the front of the buffer of a request that has one range."""
+
+
+Work: TypeAlias = Callable[[Request[Tag], list[memoryview]], Result]
 
 
 class Storage:
@@ -102,7 +105,7 @@ class Storage:
 
     def map_fetched(
         self,
-        work: Callable[[Request[Tag], list[memoryview]], Result],
+        work: Work[Tag, Result],
         requests: Iterable[Request[Tag]],
         meter: Meter,
         ahead_bytes: int,
@@ -110,50 +113,52 @@ class Storage:
     ) -> Generator[Result]:
         """`work(request, the bytes of its ranges)` for each request, in order, with later ones under way.
 
-        `work` runs in the CPU pool, once the bytes are there. What is under way or waiting weighs at most
-        `ahead_bytes`, plus one request. Closing the iterator stops the downloads.
+        `work` runs in the CPU pool once the bytes are there, or on this thread where `ramp` reads nothing ahead. What
+        is under way or waiting weighs at most `ahead_bytes`, plus one request. Closing the iterator stops downloads.
         """
-        jobs: Jobs[Result] = Jobs(ahead_bytes)
+        backlog: Backlog[Result] = Backlog(ahead_bytes)
         ramp, drawn = ramp or Ramp(MAX_REQUESTS), 0
         try:
             for request in requests:
-                jobs.append(self._start(work, request, meter))
+                local_file = is_local(request.file.url)
+                if local_file and not (ramp.local_requests or backlog):
+                    yield self._read_and_work(work, request, meter)
+                    continue
+                backlog.append(self._start(work, request, meter))
                 drawn += 1
-                # Local reads have no latency to hide, and results that wait fall out of the CPU's caches.
-                most = 2 * thread_count() if is_local(request.file.url) else MAX_REQUESTS
-                while (
-                    len(jobs) >= min(ramp.requests, most)
-                    or jobs.is_full
-                    or (drawn >= RAMP_FACTOR and jobs.first.is_done())  # drawing may itself wait for the store
+                while backlog and (
+                    len(backlog) >= (ramp.local_requests if local_file else ramp.requests)
+                    or backlog.is_full
+                    or (drawn >= RAMP_FACTOR and backlog.first.is_done())  # drawing may itself wait for the store
                 ):
                     drawn = 0
-                    yield jobs.first.result()
-                    jobs.drop_first()
+                    yield backlog.first.result()
+                    backlog.drop_first()
                     ramp.grow()
-            while jobs:
-                yield jobs.first.result()
-                jobs.drop_first()
+            while backlog:
+                yield backlog.first.result()
+                backlog.drop_first()
         finally:
-            jobs.cancel()
+            backlog.cancel()
 
-    def _start(
-        self, work: Callable[[Request[Tag], list[memoryview]], Result], request: Request[Tag], meter: Meter
-    ) -> Job[Result]:
-        file, ranges, room, pool = request.file, request.ranges, request.room, cpu_pool()
+    def _read_and_work(self, work: Work[Tag, Result], request: Request[Tag], meter: Meter) -> Result:
+        return work(request, self.read_ranges(request.file, request.ranges, meter, request.room))
+
+    def _start(self, work: Work[Tag, Result], request: Request[Tag], meter: Meter) -> Pending[Result]:
+        file, ranges, pool = request.file, request.ranges, cpu_pool()
         nbytes = sum(stop - start for start, stop in ranges)
         growth = max(0, request.result_bytes - nbytes)
         if is_local(file.url) or not ranges:
-            working = pool.submit(lambda: work(request, self.read_ranges(file, ranges, meter, room)))
-            return Job(nbytes + growth, working)
-        store, turn = self._remote(file.url), Future[None]() if growth else None
+            return Pending(nbytes + growth, pool.submit(self._read_and_work, work, request, meter))
+        store, turn = self._remote(file.url), Turn(growth) if growth else None
 
         async def fetch() -> Future[Result]:
-            buffers = await self._download(store, file, ranges, meter, room)
+            buffers = await self._download(store, file, ranges, meter, request.room)
             if turn:
-                await asyncio.wrap_future(turn)
+                await asyncio.wrap_future(turn.given)
             return pool.submit(work, request, buffers)
 
-        return Job(nbytes, fetching=remote.start(fetch()), turn=turn, growth=growth)
+        return Pending(nbytes, fetching=remote.start(fetch()), turn=turn)
 
     def stream(
         self, file: StoredFile, meter: Meter, ahead_bytes: int, start: int = 0, chunk_bytes: int = 4 << 20

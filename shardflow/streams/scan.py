@@ -10,7 +10,6 @@ import numpy as np
 from shardflow import seeds
 from shardflow.block import Block, Indices, expand_runs, offsets_of
 from shardflow.sources.base import ReadOptions, Source
-from shardflow.storage import Ramp
 from shardflow.streams.piece import Piece, Pieces
 from shardflow.streams.stream import (
     WINDOW_BYTES,
@@ -121,7 +120,7 @@ def spread(files: Indices, seed: int) -> Indices:
 
 def read_pieces(source: Source, spans: Iterable[range], run: Run, columns: Sequence[str] | None = None) -> Pieces:
     """The spans in order. A record's position is an anchor: reading can start at that record."""
-    blocks: Any = source.read(spans, ReadOptions(run.meter, run.ahead_bytes, columns, Ramp(run.first_requests)))
+    blocks: Any = source.read(spans, ReadOptions(run.meter, run.ahead_bytes, columns, replace(run.ramp)))
     with closing(blocks):
         for block in blocks:
             yield Piece(block, _behind(block.positions))

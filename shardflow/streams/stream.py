@@ -17,6 +17,7 @@ import pyarrow as pa
 from shardflow import seeds
 from shardflow.block import Block, Indices
 from shardflow.meter import Meter
+from shardflow.storage import Ramp
 from shardflow.streams.piece import Cursor, Piece, Pieces, Reader
 from shardflow.workers.jobs import IN_PROCESS, Executor
 
@@ -36,8 +37,8 @@ class Run:
     executor: Executor = IN_PROCESS
     meter: Meter = field(default_factory=Meter)
     ahead_bytes: int = 128 << 20
-    first_requests: int = 1
-    """How many reads a source starts with. A plain loop may want only a look; a loader is there for the epoch."""
+    ramp: Ramp = field(default_factory=Ramp)
+    """How each source starts to read. A plain loop may want only a look; a loader is there for the epoch."""
 
     def derive(self, *parts: Any, seed: int | None = None) -> int:
         return seeds.derive(self.seed if seed is None else seed, self.epoch, self.laps, parts)
