@@ -3,8 +3,12 @@
 import pickle
 import signal
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
+from operator import index
+from typing import Any
 
 import cloudpickle
 
@@ -80,3 +84,22 @@ def no_such_column(name: str, names: list[str], where: str = "") -> str:
     guess = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, names, 1))
     shown = ", ".join(names[:40]) + (f" and {len(names) - 40} more" if len(names) > 40 else "")
     return f"there is no column {name!r}{where}.{guess} The columns are: {shown}."
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return index(value)
+
+
+@contextmanager
+def length_unknown_on_error(chain: object, is_distributed: bool) -> Iterator[None]:
+    """`list(chain)` asks for the length first, and must go on to the epoch, where other ranks learn of the error."""
+    try:
+        yield
+    except Exception as error:
+        if not is_distributed:
+            raise
+        raise TypeError(f"the length of {chain!r} is not known: {error}") from error

@@ -1,9 +1,8 @@
 """The pipe: a description of records, with a method for each stage. Nothing is read until it is iterated."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import wraps
-from html import escape
 from operator import index
 from os import PathLike
 from typing import Any, Literal, Self
@@ -11,19 +10,18 @@ from typing import Any, Literal, Self
 import pyarrow as pa
 import torch
 from torch.utils.data import DataChunk, IterDataPipe
-from torch.utils.data.datapipes import iter as torch_pipes
 
-from shardflow import retired, seeds, sinks
+from shardflow import retired, sinks
 from shardflow.block import Block
 from shardflow.distributed.peers import Peers
-from shardflow.engine import standalone, writing
-from shardflow.engine.prepare import SortResults
-from shardflow.opaque.foreign import Foreign, Guest, share_a_fork
+from shardflow.engine import writing
+from shardflow.errors import whole
+from shardflow.opaque.foreign import Foreign, share_a_fork
+from shardflow.opaque.torch_stages import from_last_batch
+from shardflow.pipe_base import PipeBase
 from shardflow.plan import ops
-from shardflow.plan.explain import explain, outline
-from shardflow.plan.node import Op, Setting
-from shardflow.plan.plan import Plan
-from shardflow.plan.sources import ReadFiles, ReadOpaque
+from shardflow.plan.node import Op
+from shardflow.plan.sources import ReadOpaque
 from shardflow.sharding import DEFAULT, Sharding
 from shardflow.sinks.folder import DEFAULT_FILE_BYTES
 from shardflow.sort.options import Key, Layout, SortOptions
@@ -32,26 +30,10 @@ from shardflow.stages.collate import Collate
 from shardflow.stages.decode import Decode
 from shardflow.stages.functions import Column, Filter, FlatMap, Map, Unbatch
 from shardflow.stages.map_batches import MapBatches
-from shardflow.streams.stream import Run, Traits
 from shardflow.streams.tokens import Measure
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return index(value)
-
-
-class _Iteration:
-    # torch's metaclass wraps an `__iter__` in a pipe's own class body, at 1.4 µs an item and with the constructor's
-    # arguments, secrets included, in its error text.
-    def __iter__(self: Any) -> Iterator[Any]:
-        return self._iterate()
-
-
-class Pipe(_Iteration, Guest, IterDataPipe):
+class Pipe(PipeBase):
     """Each method returns a new pipe and leaves this one as it is.
 
     Iterating a pipe runs it in this process, with the sharding that was applied to it, and counts as one epoch.
@@ -62,14 +44,7 @@ class Pipe(_Iteration, Guest, IterDataPipe):
     as_node: Callable[..., Any]
 
     def __init__(self, op: Op, *inputs: IterDataPipe) -> None:
-        self.op = op
-        self.inputs = tuple(map(as_pipe, inputs))
-        self.foreign = op.foreign if isinstance(op, ReadOpaque) else None
-        # torch finds a pipe's inputs among its attributes.
-        self.wrapped = self.foreign.iterable if self.foreign and self.foreign.is_pipe else None
-        self._seed: int | None = None
-        self._epoch = 0
-        self._sorts = SortResults()
+        super().__init__(op, *map(as_pipe, inputs))
 
     def apply(self, stage: RecordStage) -> "Pipe":
         """Add a stage that works on blocks."""
@@ -261,46 +236,6 @@ class Pipe(_Iteration, Guest, IterDataPipe):
 
         return writing.write(self, whole("num_workers", num_workers, 0), sink)
 
-    def explain(self, world_size: int = 1, num_workers: int = 0) -> str:
-        """The plan as text: where each stage runs, and how many times the data is read."""
-        setting = Setting(
-            world_size > 1, in_loader=True, seeds_agree=True, workers=whole("num_workers", num_workers, 0)
-        )
-        return explain(Plan(self, setting), whole("world_size", world_size))
-
-    @property
-    def schema(self) -> pa.Schema | None:
-        """The records' Arrow schema, or None once Python has made them."""
-        return self._traits().schema
-
-    def set_seed(self, seed: int) -> Self:
-        """Seed the next plain iteration, as torch's DataLoader does. DataLoader2 uses its own seed."""
-        self._seed, self._epoch = index(seed), 0
-        return self
-
-    def __len__(self) -> int:
-        try:
-            length = self._traits().length
-        except (OSError, ValueError) as error:
-            if not standalone.plan_for(self, self.host).setting.distributed:
-                raise
-            # `list(pipe)` asks first, and must go on to the sort, where the other ranks learn of the error.
-            raise TypeError(f"the length of {self!r} is not known: {error}") from error
-        if length is None:
-            raise TypeError(f"the length of {self!r} is not known until it has been read")
-        return length
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __repr__(self) -> str:
-        return outline(self)
-
-    __str__ = __repr__
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{escape(self.explain())}</pre>"
-
     def __getattr__(self, name: str) -> Any:
         """Stages registered with `functional_datapipe`, whose results are opaque, and an opaque pipe's attributes."""
         if name in IterDataPipe.functions:
@@ -313,41 +248,6 @@ class Pipe(_Iteration, Guest, IterDataPipe):
         if isinstance(member := getattr(type(self), name, None), property):  # it raised AttributeError itself
             return member.__get__(self)
         raise AttributeError(f"a pipe has no stage or attribute {name!r}")
-
-    def upstream_pipes(self) -> list[Any]:
-        return [*self.inputs] if self.wrapped is None else [self.wrapped]
-
-    @property
-    def sorts(self) -> bool:
-        return isinstance(self.op, ops.Sort)
-
-    @property
-    def batches(self) -> bool | None:
-        multiplies = isinstance(self.op, ops.Apply) and self.op.stage.multiplies
-        return True if self.op.size() else False if multiplies else None
-
-    @property
-    def reads_files(self) -> bool:
-        return isinstance(self.op, ReadFiles)
-
-    def _chain(self) -> list["Pipe"]:
-        return list({id(pipe): pipe for upstream in self.inputs for pipe in upstream._chain()}.values()) + [self]  # noqa: RUF005
-
-    def _traits(self) -> Traits:
-        plan = standalone.plan_for(self, self.host)
-        rank, ranks = standalone.ranks_of(plan)
-        return plan.stream(plan.described(ranks), ranks, rank).traits
-
-    def _iterate(self) -> Iterator[Any]:
-        if isinstance(self.op, ReadOpaque):
-            yield from self.op.foreign.iterate()
-            return
-        seeded = [pipe for pipe in self._chain() if pipe._seed is not None]
-        # A given seed stands in for the epoch too: workers that torch starts anew have no count of their own.
-        epoch = seeds.derive([(pipe._seed, pipe._epoch) for pipe in seeded]) if seeded else self._epoch
-        for pipe in seeded or [self]:
-            pipe._epoch += 1
-        yield from standalone.iterate(standalone.plan_for(self, self.host), Run(epoch=epoch), self._sorts)
 
 
 class ShardingFilter(Pipe):
@@ -398,7 +298,7 @@ def as_pipe(datapipe: Any) -> Pipe:
         return datapipe
     if not isinstance(datapipe, torch.utils.data.IterableDataset | torch.utils.data.MapDataPipe):
         raise TypeError(f"expected a datapipe, not {type(datapipe).__name__}; wrap it in IterableWrapper")
-    return _from_last_batch(datapipe) or Pipe(ReadOpaque(Foreign(datapipe)))
+    return from_last_batch(datapipe, as_pipe) or Pipe(ReadOpaque(Foreign(datapipe)))
 
 
 def combine(op: Op, *datapipes: IterDataPipe) -> Pipe:
@@ -406,20 +306,6 @@ def combine(op: Op, *datapipes: IterDataPipe) -> Pipe:
     pipe = Pipe(op, *datapipes)
     zips_opaque = isinstance(op, ops.ZipOp) and any(each.foreign for each in pipe._chain())
     return Pipe(ReadOpaque(Foreign(pipe))) if zips_opaque or share_a_fork(pipe.inputs) else pipe
-
-
-def _from_last_batch(pipe: Any) -> Pipe | None:
-    kind = type(pipe)
-    if kind is torch_pipes.Batcher:
-        return as_pipe(pipe.datapipe).batch(pipe.batch_size, pipe.drop_last, pipe.wrapper_class)
-    behind_batch = torch_pipes.Mapper, torch_pipes.Collator, torch_pipes.Filter, torch_pipes.Shuffler
-    if kind not in behind_batch or (batches := _from_last_batch(pipe.datapipe)) is None:
-        return None
-    if kind is torch_pipes.Shuffler:
-        return batches.shuffle(buffer_size=pipe.buffer_size).set_shuffle(pipe._enabled)
-    if kind is torch_pipes.Filter:
-        return batches.filter(pipe.filter_fn, pipe.input_col)
-    return batches.map(pipe.fn, pipe.input_col, pipe.output_col)
 
 
 def adopted(result: Any) -> Any:

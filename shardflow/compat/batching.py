@@ -11,7 +11,8 @@ from torch.utils.data import IterDataPipe
 
 from shardflow.block import Batches, Objects, offsets_of
 from shardflow.compat.base import Alias
-from shardflow.pipe import Pipe, as_pipe, whole
+from shardflow.errors import whole
+from shardflow.pipe import Pipe, as_pipe
 from shardflow.plan.node import Node, Op, Site
 from shardflow.streams.batch import batches_of
 from shardflow.streams.opaque import replaying

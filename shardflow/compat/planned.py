@@ -7,7 +7,8 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from shardflow.compat.base import Alias
-from shardflow.pipe import Pipe, as_pipe, whole
+from shardflow.errors import whole
+from shardflow.pipe import Pipe, as_pipe
 from shardflow.plan.node import Node, Op, Site
 from shardflow.plan.ops import Apart, Prefetch
 from shardflow.readers import mix

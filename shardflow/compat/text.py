@@ -11,8 +11,7 @@ from typing import Any
 
 from shardflow.compat.base import FileStep
 from shardflow.compat.streams import unwrapped
-from shardflow.errors import add_context
-from shardflow.pipe import whole
+from shardflow.errors import add_context, whole
 from shardflow.storage import redact
 
 

@@ -32,8 +32,9 @@ from shardflow.engine.prepare import SortResults
 from shardflow.engine.schedule import UNEVEN
 from shardflow.engine.start import rule_for
 from shardflow.engine.state import Signature, State
+from shardflow.errors import length_unknown_on_error, whole
 from shardflow.meter import Meter
-from shardflow.pipe import Pipe, as_pipe, whole
+from shardflow.pipe import Pipe, as_pipe
 from shardflow.plan.delivery import Delivery
 from shardflow.plan.node import Setting
 from shardflow.plan.plan import Plan
@@ -109,14 +110,9 @@ class DataLoader2:
     def __len__(self) -> int:
         """The steps that this rank takes in a whole epoch. A TypeError where only reading would tell."""
         (rank, ranks), plan = self._membership, self._plan
-        try:
+        with length_unknown_on_error(self.datapipe, ranks > 1):
             prepared = plan.described(ranks)
             deliveries = [Delivery.of(plan.stream(prepared, ranks, share)) for share in range(ranks)]
-        except Exception as error:
-            if ranks == 1:
-                raise
-            # `list(loader)` asks first, and must go on to the epoch, where the other ranks learn of the error.
-            raise TypeError(f"the loader's length is not known: {error}") from error
         lengths = [delivery.stream.traits.length for delivery in deliveries]
         rule = rule_for(plan, deliveries[rank], ranks, self._uneven)
         if None in lengths or (ranks > 1 and plan.own_data and rule.uneven != "keep"):

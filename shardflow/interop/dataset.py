@@ -12,9 +12,10 @@ from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 from shardflow.dataloader2 import InProcessReadingService
 from shardflow.distributed.peers import is_initialised, membership
 from shardflow.engine.standalone import refuse_sort_in_worker
+from shardflow.errors import whole
 from shardflow.interop.passes import Passes
 from shardflow.opaque.foreign import Foreign, Host
-from shardflow.pipe import as_pipe, whole
+from shardflow.pipe import as_pipe
 from shardflow.plan.node import Setting
 from shardflow.plan.plan import Plan
 from shardflow.sharding import MULTIPROCESSING
