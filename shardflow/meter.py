@@ -3,10 +3,12 @@
 import os
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+Item = TypeVar("Item")
 
 _MAX_SPANS = 20_000
 
@@ -51,3 +53,13 @@ class Meter:
             yield
         finally:
             self.record(stage, start, perf_counter() - start)
+
+    def timed_each(self, items: Iterable[Item], *stages: str) -> Iterator[Item]:
+        """`items`, with the time it takes to make each put down to all of `stages`."""
+        start = perf_counter()
+        for item in items:
+            for stage in stages:
+                self.record(stage, start, perf_counter() - start)
+            yield item
+            del item
+            start = perf_counter()

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from operator import length_hint
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -147,16 +146,12 @@ class Epoch:
 
     def _track(self, piece: Piece) -> Iterator[Iterator[Any]]:
         """The piece's items in runs. How far the latest has been iterated is asked only when a state is wanted."""
-        before, after, runs, made = self._progress(), piece.after, piece.block.record_runs(), 0
+        before, after, made = self._progress(), piece.after, 0
 
         def progress(items: Iterator[Any], made: int) -> Progress | None:
             return after(taken) if (taken := made - length_hint(items)) else before
 
-        while made < len(piece.block):
-            started = perf_counter()
-            items = iter(next(runs))
-            for label in self._delivering:
-                self.run.meter.record(label, started, perf_counter() - started)
+        for items in map(iter, self.run.meter.timed_each(piece.block.record_runs(), *self._delivering)):
             made += length_hint(items)
             self._progress = partial(progress, items, made)
             yield items

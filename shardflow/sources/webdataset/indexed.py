@@ -18,7 +18,7 @@ from shardflow.sources.webdataset.chunk import Chunk, join
 from shardflow.sources.webdataset.grouping import Groups, sample_files
 from shardflow.sources.webdataset.headers import scan
 from shardflow.sources.webdataset.layout import Layout
-from shardflow.sources.webdataset.shards import ShardReader, chunk_bytes, timed
+from shardflow.sources.webdataset.shards import ShardReader, chunk_bytes
 from shardflow.storage import Request
 
 _OPEN_LAYOUTS = 32
@@ -65,7 +65,7 @@ class IndexedShards(FileSource):
         located = ((int(self._firsts.searchsorted(span.start, "right")) - 1, span) for span in spans)
         for compressed, run in groupby(located, lambda item: self._compressed[item[0]]):
             with closing((self._read_compressed if compressed else self._read_plain)(run, options)) as blocks:
-                yield from timed(blocks, options.meter)
+                yield from options.meter.timed_each(blocks, "read_webdataset")
 
     def _read_plain(self, spans: Iterable[tuple[int, range]], options: ReadOptions) -> Generator[Block]:
         size = chunk_bytes(options.ahead_bytes)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator,
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice, pairwise, tee
-from typing import TypeVar
 
 from shardflow.errors import CorruptDataError
 from shardflow.meter import Meter
@@ -14,8 +13,6 @@ from shardflow.sources.webdataset.chunk import BLOCK, Chunk
 from shardflow.sources.webdataset.grouping import Grouper, Groups, sample_files
 from shardflow.sources.webdataset.tar import INFLATE_STEP, inflater_for, scan_stream, unpacked
 from shardflow.storage import Request, Storage, StoredFile
-
-Item = TypeVar("Item")
 
 MAX_CHUNK_BYTES = 16 << 20
 _MIN_CHUNK_BYTES = 256 << 10
@@ -98,16 +95,6 @@ def _chunk_ranges(start: int, stop: int, size: int, *, lead: bool) -> list[tuple
     """With `lead` the first is shorter, so that the first records come soon."""
     second = start + (min(size, _LEAD_BYTES) if lead else size)
     return list(pairwise([start, *range(second, stop, size), stop])) if start < stop else []
-
-
-def timed(items: Iterator[Item], meter: Meter) -> Iterator[Item]:
-    """`items`, with the time it takes to make each put down to the reader."""
-    while True:
-        with meter.timed("read_webdataset"):
-            item = next(items, None)
-        if item is None:
-            return
-        yield item
 
 
 def _after(chunks: Iterable[Chunk], offset: int) -> Iterator[Chunk]:

@@ -16,7 +16,7 @@ from shardflow.sources.base import FileSource, ReadOptions
 from shardflow.sources.webdataset.chunk import Chunk
 from shardflow.sources.webdataset.headers import scan
 from shardflow.sources.webdataset.names import split_names
-from shardflow.sources.webdataset.shards import MAX_CHUNK_BYTES, ShardReader, timed
+from shardflow.sources.webdataset.shards import MAX_CHUNK_BYTES, ShardReader
 from shardflow.sources.webdataset.tar import unpacked
 from shardflow.storage import StoredFile
 from shardflow.storage.urls import is_local
@@ -43,25 +43,27 @@ class StreamedShards(FileSource):
         self._meter = meter
 
     def read(self, spans: Iterable[range], options: ReadOptions) -> Generator[Block]:
-        most = MAX_CHUNK_BYTES
-        if is_local(self.shards[0].url):
-            # With small samples it is the scans that take the time, so make fewer where there is room.
-            if options.ahead_bytes > 2 * most and self.record_bytes < _SMALL_SAMPLE_BYTES:
-                most *= 2
-            # A disk has little latency to hide, and reading further ahead would only take fresh pages.
-            options = replace(options, ahead_bytes=min(options.ahead_bytes, 2 * most))
+        options, most = self._on_disk(options) if is_local(self.shards[0].url) else (options, MAX_CHUNK_BYTES)
         to_read, to_label = tee(divmod(span.start, _SHARD_SPAN) for span in spans)
         starts = ((self.shards[unit], offset) for unit, offset in to_read)
         with closing(self._reader.read(starts, options, most)) as shards:
             for (unit, _), shard in zip(to_label, shards, strict=True):
                 try:
-                    for groups in timed(shard, options.meter):
+                    for groups in options.meter.timed_each(shard, "read_webdataset"):
                         positions = groups.starts + unit * _SHARD_SPAN
                         yield groups.samples(
                             [(self.shards[unit].shown, len(positions))], positions, self._reader.fields
                         )
                 except CorruptDataError as error:
                     self._reader.tolerate(error, options.meter)
+
+    def _on_disk(self, options: ReadOptions) -> tuple[ReadOptions, int]:
+        """How to read local shards, and the largest chunk."""
+        # With small samples it is the scans that take the time, so make fewer where there is room.
+        is_doubled = options.ahead_bytes > 2 * MAX_CHUNK_BYTES and self.record_bytes < _SMALL_SAMPLE_BYTES
+        most = MAX_CHUNK_BYTES * (1 + is_doubled)
+        # A disk has little latency to hide, and reading further ahead would only take fresh pages.
+        return replace(options, ahead_bytes=min(options.ahead_bytes, 2 * most)), most
 
     @cached_property
     def record_bytes(self) -> int:  # type: ignore[override]
