@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataChunk
 
+from shardflow.collector import collector_paused
+
 IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None)})
 
 
@@ -62,6 +64,7 @@ def pickled_copy(records: list[Any]) -> tuple[list[Any], bool]:
         return records, True
 
 
+@collector_paused()
 def copies(records: list[Any]) -> list[Any]:
     """Records that cannot be copied, such as open files, are passed as they are."""
     kinds = set(map(type, records))

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from shardflow import wire
 from shardflow.block import Block, Indices, joined_positions
+from shardflow.collector import collector_paused
 
 
 class Pickled(Block):
@@ -60,6 +61,7 @@ def pickle_all(values: Sequence[Any]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
 
 
+@collector_paused()
 def unpickle_all(pickles: pa.Array) -> list[Any]:
     return list(map(pickle.loads, pickles.to_numpy(zero_copy_only=False)))
 

@@ -23,6 +23,7 @@ Column: TypeAlias = Any
 """A key or index into a record, or a list of them, as torch's `input_col`."""
 
 _BOOL = frozenset({bool})
+_SEQUENCES = (list, tuple)
 _MAX_DRAWN = 64
 _MAX_GATHERED = 1024
 
@@ -173,7 +174,7 @@ class Filter(_BlockForBlock):
         kept = np.frombuffer(bytes(verdicts), np.bool_)
         if type(block) is Objects:
             return Objects(list(compress(block.items, verdicts)), block.positions_at(kept))
-        return block.take(np.flatnonzero(kept))
+        return block.take(kept.nonzero()[0])
 
 
 def _as_bool(verdict: Any) -> bool:
@@ -192,29 +193,29 @@ class FlatMap(FunctionStage):
         # Where this yields decides how its random draws interleave with later stages', so it goes by counts alone.
         call = self.call
         items: list[Any] = []
-        ends: list[int] = []  # of each record's results in `items`, for the records up to the present one
+        counts: list[int] = []  # of each record's results in `items`, for the records up to the present one
 
         def gathered(index: int) -> Block:
-            origins = np.repeat(np.arange(index + 1 - len(ends), index + 1), np.diff([0, *ends]))
-            result = Objects(items.copy(), block.positions_at(origins))
+            origins = block.positions_at(slice(index + 1 - len(counts), index + 1))
+            result = Objects(items.copy(), None if origins is None else origins.repeat(counts))
             items.clear()
-            ends.clear()
+            counts.clear()
             return result
 
         for index, record in enumerate(block.records()):
             try:
-                results, size = call(record), 4
-                if not isinstance(results, (list, tuple)):
-                    rest = iter(results)
+                results = call(record)
+                if not isinstance(results, _SEQUENCES):
+                    rest, size = iter(results), 4
                     while len(results := list(islice(rest, size))) == size:
                         items += results
-                        ends.append(len(items))
+                        counts.append(size)
                         yield gathered(index)
                         size = min(2 * size, _MAX_DRAWN)
             except Exception as error:
                 raise self.blame(error, block, index)  # noqa: B904
             items += results
-            ends.append(len(items))
+            counts.append(len(results))
             if len(items) >= _MAX_GATHERED:
                 yield gathered(index)
         if items:

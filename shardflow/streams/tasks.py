@@ -9,16 +9,15 @@ import copy
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import NamedTuple
-
-import numpy as np
 
 from shardflow.block import Block, Columns, Objects, concat
 from shardflow.meter import Meter, Span
 from shardflow.seeds import nth, seed_globals
 from shardflow.stages.base import RecordStage
+from shardflow.streams.opened import Opened
 
 MAX_CHUNK = 128
 _CHUNKS_A_SIZE = 64
@@ -96,19 +95,13 @@ def through(stages: Sequence[RecordStage], block: Block, costs: Costs, first: in
     yield block
 
 
-def _opened(block: Block, stages: Sequence[RecordStage]) -> tuple[Block, Callable[[Block], Block]]:
-    """Columns become records once a task, not once a chunk. If the stages only filter, the function turns them back."""
+def _opened(block: Block, stages: Sequence[RecordStage]) -> Block:
+    """Columns become records once a task, not once a chunk. If the stages only filter, they can be closed again."""
     changing = next((i for i, stage in enumerate(stages) if not stage.keeps_records), None)
     readers = stages if changing is None else stages[: changing + 1]
     if not (isinstance(block, Columns) and readers and all(stage.reads_records for stage in readers)):
-        return block, lambda result: result
-    records = block.records()
-
-    def as_columns(kept: Block) -> Block:
-        every, some = (np.fromiter(map(id, each), np.int64, len(each)) for each in (records, kept.records()))
-        return block.take(np.flatnonzero(np.isin(every, some, assume_unique=True)))
-
-    return Objects(records, block.positions), as_columns if changing is None else lambda result: result
+        return block
+    return Opened.of(block) if changing is None else Objects(block.records(), block.positions)
 
 
 def run_task(
@@ -120,8 +113,8 @@ def run_task(
     segments: list[tuple[int, int, int]] = []
 
     def flush() -> Output:
-        joined = concat(results)
-        output = Output(close(joined.compact() if len(results) > 1 else joined), segments.copy(), costs.hand_over())
+        joined = concat(results).compact() if len(results) > 1 else concat(results)
+        output = Output(joined.closed() if isinstance(joined, Opened) else joined, segments.copy(), costs.hand_over())
         results.clear()
         segments.clear()
         return output
@@ -130,10 +123,10 @@ def run_task(
     lead = next((i for i, stage in enumerate(stages) if stage.runs_user_code or not stage.one_to_one), len(stages))
     (block,) = through(stages[:lead], block, costs)
     started = perf_counter()
-    block, close = _opened(block, stages[lead:])
+    block = _opened(block, stages[lead:])
     costs.seconds[min(lead, len(stages) - 1)] += perf_counter() - started
     offset, total, held = 0, len(block), 0
-    streams = any(stage.multiplies for stage in stages)
+    streams = any(stage.multiplies and stage.runs_user_code for stage in stages)
     try:
         while offset < total:
             stop = total if lead == len(stages) else min(total, offset + chunking.size_at(index + offset))
