@@ -20,7 +20,7 @@ _LIGHT_TASK_BYTES = 48 << 20  # for stages whose cost is mostly by the call, suc
 _PYTHON_TASK_BYTES = 512 << 10  # more records than this outgrow an arena of Python's, and each new one faults
 _TASKS_A_WORKER = 24
 _MAX_TASKS = 192
-_TASKS_IN_THREADS = 2  # beside the one that is asked for
+_TASKS_IN_THREADS = 1  # beside the one that is asked for
 
 
 class Step(NamedTuple):
@@ -122,9 +122,14 @@ class Transformer:
 
     def _learn_from(self, task: _Task) -> None:
         self._result_bytes = self._head_bytes // task.size
-        by_time = int(_TASK_SECONDS * task.size / (self._head_seconds + 1e-9))
-        by_size = self._task_bytes // (max(self._result_bytes, task.nbytes // task.size) + 1)
-        self._wanted = max(1, min(by_time, by_size, max(self._wanted, 16 * task.size)))
+        record_bytes = max(self._result_bytes, task.nbytes // task.size) + 1
+        if task.is_under_way and not self._executor.workers:
+            # The threads share each task, so none waits on a long one, and every task costs this thread some time.
+            most, growth = self._run.ahead_bytes // 4 // record_bytes, 4
+        else:
+            by_time = int(_TASK_SECONDS * task.size / (self._head_seconds + 1e-9))
+            most, growth = min(by_time, self._task_bytes // record_bytes), 16
+        self._wanted = max(1, min(most, max(self._wanted, growth * task.size)))
         self._head_seconds, self._head_bytes = 0.0, 0
 
     def _cursors(self, task: _Task, output: Output) -> Callable[[int], Cursor]:
