@@ -1,5 +1,6 @@
 """The `collate` stage. Work that can fail is done for a whole block, and the rest as its batches are delivered."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import chain, pairwise, starmap
@@ -87,7 +88,17 @@ class Collate(RecordStage):
 
 
 def _arrow_batches(table: pa.Table, offsets: list[int]) -> list[pa.RecordBatch]:
-    return [arrow.one_batch(table.slice(start, stop - start)) for start, stop in pairwise(offsets)]
+    """Slicing a chunk costs half of slicing the table, which is left to the batches that span two chunks."""
+    chunks = table.to_batches()
+    firsts = offsets_of(list(map(len, chunks))).tolist()
+
+    def batch(start: int, stop: int) -> pa.RecordBatch:
+        chunk = bisect_right(firsts, start) - 1
+        if stop > firsts[chunk + 1]:
+            return arrow.one_batch(table.slice(start, stop - start))
+        return chunks[chunk].slice(start - firsts[chunk], stop - start)
+
+    return list(starmap(batch, pairwise(offsets)))
 
 
 def _plain_numbers(table: pa.Table, in_place: bool) -> dict[str, Any]:
