@@ -140,13 +140,15 @@ def test_a_collate_function_gets_the_records():
 
 @pytest.mark.parametrize("size", [7, 1000, 30_000])
 @pytest.mark.parametrize("sort", [False, True])
-def test_changing_a_shuffled_batch_in_place_changes_no_other_batch_or_epoch(tmp_path, monkeypatch, size, sort):
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_changing_a_batch_in_place_changes_no_other_batch_or_epoch(tmp_path, monkeypatch, size, sort, shuffle):
     monkeypatch.setattr("shardflow.streams.windows._PIECE_BYTES", 100_000)
     ids = np.arange(25_000)
     columns = {"text": ids.astype(str), "id": ids, "half": (ids / 2).astype(np.float32), "odd": ids % 2 == 1}
     pq.write_table(pa.table(columns), tmp_path / "a.parquet", row_group_size=4000)
     records = sf.read_parquet(tmp_path)
-    with sf.DataLoader2((records.global_sort("id") if sort else records).shuffle().batch(size).collate()) as loader:
+    records = (records.global_sort("id") if sort else records).shuffle().set_shuffle(shuffle)
+    with sf.DataLoader2(records.batch(size).collate()) as loader:
         for _ in range(2):
             seen = []
             for batch in loader:
@@ -154,7 +156,17 @@ def test_changing_a_shuffled_batch_in_place_changes_no_other_batch_or_epoch(tmp_
                 assert batch["id"].equal((2 * batch["half"]).long()) and batch["odd"].equal(batch["id"] % 2 == 1)
                 seen += batch["id"].tolist()
                 batch["id"].fill_(-1), batch["half"].zero_()
-            assert seen != sorted(seen) == ids.tolist()
+            assert sorted(seen) == ids.tolist() and (seen != sorted(seen)) == shuffle
+
+
+@pytest.mark.parametrize("again", [lambda dp: dp.cycle(2), lambda dp: dp.concat(dp), lambda dp: sf.mix([dp, dp])])
+def test_changing_a_batch_in_place_spares_the_same_records_when_they_come_again(tmp_path, again):
+    from_columns(tmp_path, id=range(1000))
+    seen = []
+    for batch in sf.DataLoader2(again(sf.read_parquet(tmp_path)).batch(10).collate()):
+        seen += batch["id"].tolist()
+        batch["id"].fill_(-1)
+    assert sorted(seen) == sorted([*range(1000)] * 2)
 
 
 def test_records_with_no_columns_shuffle_and_collate(tmp_path):

@@ -73,7 +73,7 @@ class Selection:
             table = take_table(table, positions - span.start)
         table = conform(table, self.needed, entry.constants)
         if not self.filter:
-            return Columns(table, positions)
+            return Columns(table, positions, are_own=True)
         kept = np.flatnonzero(self.filter.matches(table))
         block = Columns(table.select(range(len(self.wanted))), positions)
         return block if len(kept) == len(block) else block.take(kept)
