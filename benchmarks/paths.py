@@ -192,13 +192,28 @@ def cases(folder):
     }
 
 
-def best_time(make):
-    times = []
-    for _ in range(3):
+def best_times(makers):
+    """The runs take turns, so that a busy moment of the machine does not fall on one of them alone."""
+
+    def seconds(make):
         start = time.perf_counter()
         deque(make(), maxlen=0)
-        times.append(time.perf_counter() - start)
-    return min(times)
+        return time.perf_counter() - start
+
+    return np.min([list(map(seconds, makers)) for _ in range(3)], axis=0)
+
+
+def speed_up():
+    """The seconds spent in a slow map on 2 workers, for each on the clock. Cores that slow each other do not show."""
+
+    def seconds(x):
+        start = time.perf_counter()
+        busy(x)
+        return time.perf_counter() - start
+
+    start = time.perf_counter()
+    with sf.DataLoader2(sf.IterableWrapper(range(2400)).map(seconds), num_workers=2) as loader:
+        return sum(loader) / (time.perf_counter() - start)
 
 
 def trainer_slowdown(files, workers):
@@ -225,13 +240,15 @@ def main() -> None:
         for name, build in cases(Path(folder)).items():
             if is_wanted(name):
                 dp, reference = build()
-                least = best_time(reference)
                 # A copy, so that no run reuses a sort.
-                times = [best_time(lambda run=run, dp=dp: run(copy.deepcopy(dp))) for run in INTERFACES.values()]
-                in_torch = best_time(partial(INTERFACES["torch's DataLoader"], BarePipe(reference)))
+                ours = [lambda run=run, dp=dp: run(copy.deepcopy(dp)) for run in INTERFACES.values()]
+                bare = partial(INTERFACES["torch's DataLoader"], BarePipe(reference))
+                least, *times, in_torch = best_times([reference, *ours, bare])
                 ratios = [*(each / least for each in times[:-1]), times[-1] / in_torch]
                 cells = " | ".join(f"{ratio:.2f}\N{MULTIPLICATION SIGN}" for ratio in ratios)
                 print(f"| {name} | {least * 1000:,.1f} ms | {cells} |", flush=True)
+    if is_wanted("a slow map"):
+        print(f"Two workers spend {speed_up():.2f} s in a slow map for each second on the clock.")
     for workers in (0, 1) if is_wanted("trainer") else ():
         slowdown = trainer_slowdown(shards_of("clicks", DATA, 0, 0.5), workers)
         print(f"A training step beside a busy loader with {workers} worker(s) takes {slowdown:.2f} times as long.")

@@ -69,10 +69,6 @@ class Transformer:
         self._result_bytes = 0  # for each record of input
         self._head_seconds, self._head_bytes = 0.0, 0
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._tasks and not self._input_error
-
     def next(self) -> Piece | None:
         """The next results, possibly none. Their cursors are `((input cursor, input index), skip)`."""
         self._submit()
