@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 import shardflow as sf
 from shardflow.block import Batches, Columns
 from shardflow.stages.collate import Collate
+from tests.support.ranks import run_ranks
 
 Pair = namedtuple("Pair", "left right")
 
@@ -214,3 +215,19 @@ def test_padding_counts_towards_the_size_of_a_collated_block():
     collated = Collate(pad=0).apply_whole(Batches(rows, np.arange(0, 2001, 100)))
     held = sum(tensor.nbytes for batch in collated.records() for tensor in batch.values())
     assert collated.nbytes == pytest.approx(held, rel=0.1)
+
+
+@pytest.mark.parametrize("uneven", ["pad", "balance"])
+def test_changing_a_batch_in_place_spares_the_records_that_even_out_the_ranks(tmp_path, uneven):
+    from_columns(tmp_path, id=range(41))
+
+    def rank():
+        seen = []
+        for batch in sf.DataLoader2(
+            sf.read_parquet(tmp_path).sharding_filter(contiguous=True).batch(4).collate(), uneven=uneven
+        ):
+            seen += batch["id"].tolist()
+            batch["id"].fill_(-1)
+        return seen
+
+    assert {x for seen in run_ranks(2, rank) for x in seen} == set(range(41))
