@@ -194,7 +194,7 @@ def _tail_length(file: StoredFile, footer_length: int) -> int:
 
 def _guess_tail_start(file: StoredFile) -> int:
     """Every rank reads every footer, so a guess that spares a second request must stay small beside the file."""
-    return file.size - _tail_length(file, min(max(file.size // 512, 1024), 128 << 10))
+    return file.size - _tail_length(file, min(max(file.size // 512, 1024), 64 << 10))
 
 
 def _footer_length(file: StoredFile, tail: bytes) -> int:
