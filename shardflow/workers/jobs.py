@@ -37,8 +37,6 @@ class Handle(ABC):
 class Running(Handle):
     """A job in this process. It has the global generators to itself, and hands back the caller's when it pauses."""
 
-    _latest_callers: GlobalState | None = None
-
     def __init__(self, job: Job, *, keep_callers_state: bool) -> None:
         self._results = job.function(job.shared, *job.args)
         self._draws_random = job.draws_random
@@ -46,7 +44,7 @@ class Running(Handle):
         self._state: GlobalState | None = None
 
     def next(self) -> tuple[Any, bool]:
-        callers = GlobalState(Running._latest_callers) if self._keep_callers_state else None
+        callers = GlobalState() if self._keep_callers_state else None
         try:
             if self._state:
                 self._state.restore()
@@ -56,7 +54,6 @@ class Running(Handle):
         finally:
             if callers:
                 callers.restore()
-                Running._latest_callers = callers
 
     def cancel(self) -> None:
         self._results = iter(())
