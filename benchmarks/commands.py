@@ -9,10 +9,10 @@ so the last column leaves out the time of `shardflow --version`.
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 
 from benchmarks.data import shards_of
-from benchmarks.paths import DATA
+from benchmarks.paths import DATA, best_times
 
 _PARQUET = "import sys, pyarrow.parquet as pq; source, output = sys.argv[1:]\n"
 _TARS = """import io, pathlib, sys, tarfile; source, output = sys.argv[1:]
@@ -47,12 +47,8 @@ _CHAIN = "import shardflow as sf\npipe = sf.read_parquet({source!r}).batch(4096)
 
 
 def best_time(arguments: list[str], folder: str) -> float:
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    run = partial(subprocess.run, [sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+    return best_times([lambda: [run()]])[0]
 
 
 def main() -> None:
