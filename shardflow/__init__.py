@@ -3,6 +3,9 @@
 from importlib import import_module
 from types import ModuleType
 
+from shardflow import simd  # noqa: F401
+
+# isort: split
 from shardflow import compat, interop, sharded
 from shardflow.dataloader2 import (
     DataLoader2,

@@ -17,10 +17,9 @@ from torch.utils.data import DataChunk
 
 from shardflow import arrow, wire
 from shardflow.copies import IMMUTABLE
-from shardflow.gather import take_in_threads, take_table
+from shardflow.gather import begin_take, take_table
 
 Indices: TypeAlias = NDArray[np.int64]
-_THREADED_ROWS = 20_000
 
 
 class Block(ABC):
@@ -67,9 +66,12 @@ class Block(ABC):
         """The same records, in few and large buffers."""
         return self
 
-    def permuted(self, order: Indices, size: int) -> list[Self]:
-        """`take` of every record, as blocks of `size`. It may wait on the thread pool, so it must not run in it."""
-        return self.compact().take(order).split(size)
+    def permuted(self, order: Indices, size: int) -> Iterator[Self]:
+        """`take` of every record, as blocks of `size`. Drop this block before iterating, to let them have its memory.
+
+        Iterating may wait on the thread pool, so it must not be done in it.
+        """
+        return iter(self.compact().take(order).split(size))
 
     def split(self, size: int) -> list[Self]:
         return [self.slice(start, min(len(self), start + size)) for start in range(0, len(self), size)]
@@ -157,15 +159,21 @@ class Columns(Block):
     def compact(self) -> Self:
         return type(self)(self.table.combine_chunks(), self.positions)
 
-    def permuted(self, order: Indices, size: int) -> list[Self]:
+    def permuted(self, order: Indices, size: int) -> Iterator[Self]:
         # A whole column at a time stays in the cache; some rows of every column at a time would not.
-        take = take_in_threads if len(self) >= _THREADED_ROWS and self.table.num_columns > 1 else take_table
-        if self.positions is None:
-            return type(self)(take(self.table, order, size), are_own=True).split(size)
-        table = take(self.table.append_column("", pa.array(self.positions)), order, size)
-        last = self.table.num_columns
-        parts = type(self)(table.remove_column(last), are_own=True).split(size)
-        return [part.placed(table[last].slice(number * size, size).to_numpy()) for number, part in enumerate(parts)]
+        kind, width = type(self), self.table.num_columns
+        placed = self.table if self.positions is None else self.table.append_column("", pa.array(self.positions))
+        taken = begin_take(placed, order, size)
+
+        def parts() -> Iterator[Self]:
+            table = taken()
+            if table.num_columns == width:
+                yield from kind(table, are_own=True).split(size)
+                return
+            for number, part in enumerate(kind(table.remove_column(width), are_own=True).split(size)):
+                yield part.placed(table[width].slice(number * size, size).to_numpy())
+
+        return parts()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrow's own pickle of a slice carries the whole parent.

@@ -1,5 +1,6 @@
 """Gathering Arrow rows, which is most of what shuffling and sorting spend their time on."""
 
+from collections.abc import Callable
 from itertools import repeat
 
 import numpy as np
@@ -11,6 +12,8 @@ from shardflow.arrow import is_number
 from shardflow.threads import cpu_pool, thread_count
 
 _MAX_ARRAY_BYTES = 2**31 - 1  # a binary, string or list array has 32-bit offsets
+_THREADED_ROWS = 20_000
+_TASKS_A_THREAD = 4  # few, as each must win the GIL back from a busy trainer
 TEXT_OFFSETS = {pa.string().id: "i4", pa.binary().id: "i4", pa.large_string().id: "i8", pa.large_binary().id: "i8"}
 
 
@@ -33,13 +36,19 @@ def take_table(table: pa.Table, indices: NDArray[np.int64], chunk_rows: int | No
     return pa.Table.from_arrays(columns, schema=table.schema)
 
 
-def take_in_threads(table: pa.Table, indices: NDArray[np.int64], chunk_rows: int) -> pa.Table:
-    """`take_table` in the thread pool, in few tasks: each must win the GIL back from a busy trainer."""
-    groups = np.array_split(np.arange(table.num_columns), max(1, min(table.num_columns, 2 * thread_count())))
-    tables = [table.select(group.tolist()) for group in groups]
+def begin_take(table: pa.Table, indices: NDArray[np.int64], chunk_rows: int) -> Callable[[], pa.Table]:
+    """Starts `take_table`, in the thread pool if that pays, and returns the function that awaits it.
+
+    Columns are let go of as they are gathered. If the caller drops the table, the result reuses its memory.
+    """
+    if len(table) < _THREADED_ROWS or table.num_columns < 2:
+        taken = take_table(table, indices, chunk_rows)
+        return lambda: taken
+    groups = np.array_split(np.arange(table.num_columns), min(table.num_columns, _TASKS_A_THREAD * thread_count()))
+    tables, schema = [table.select(group.tolist()) for group in groups], table.schema
     narrow = indices.astype(np.int32) if len(table) < 2**31 else indices  # each column reads them all again
     parts = cpu_pool().map(take_table, tables, repeat(narrow), repeat(chunk_rows))
-    return pa.Table.from_arrays([column for part in parts for column in part.columns], schema=table.schema)
+    return lambda: pa.Table.from_arrays([column for part in parts for column in part.columns], schema=schema)
 
 
 def _take_column(column: pa.ChunkedArray, indices: NDArray[np.int64]) -> pa.ChunkedArray:

@@ -273,9 +273,9 @@ class WindowShuffle(Stream):
                 block, after = reader.take(self.window)
                 size = len(block)
                 order = seeds.permutation(self.shuffle.derive(run, salt, number), size)
-                blocks = deque(block.permuted(order, min(-(-size // _WINDOW_PIECES), block.rows_in(BLOCK_BYTES))))
+                parts = block.permuted(order, min(-(-size // _WINDOW_PIECES), block.rows_in(BLOCK_BYTES)))
                 del block
-                delivered = 0
+                blocks, delivered = deque(parts), 0
                 for piece in window_pieces(blocks, (after(0), number), (after(size), number + 1)):
                     yield piece
                     # Filling the next window as this one drains keeps workers and trainer busy at the same time.

@@ -58,4 +58,6 @@ def _load(window: Window, stopped: Event, meter: Meter) -> deque[Block]:
         return deque()
     with meter.timed("shuffle"):
         places = order.result() if order else seeds.permutation(window.seed, len(block))
-        return deque(block.permuted(places, block.rows_in(_PIECE_BYTES)))
+        parts = block.permuted(places, block.rows_in(_PIECE_BYTES))
+        del block
+        return deque(parts)
