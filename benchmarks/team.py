@@ -40,6 +40,7 @@ class Team:
         environment = isolation.environment(self.scratch) | {
             "PYTHONPATH": str(_OLD_TORCHDATA if entry.environment == "torchdata-0.9" else ROOT),
             "OMP_NUM_THREADS": str(max(1, CORES // entry.ranks)),
+            "ARROW_USER_SIMD_LEVEL": "AVX2",  # shardflow's default, which helps every peer that stands on Arrow
             "WORLD_SIZE": str(entry.ranks),
             "LOCAL_WORLD_SIZE": str(entry.ranks),
         }

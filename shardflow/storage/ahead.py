@@ -84,6 +84,11 @@ class Backlog(Generic[Result]):
     def is_full(self) -> bool:
         return self._nbytes > self._max_bytes and len(self) > 1
 
+    @property
+    def is_short(self) -> bool:
+        """The next request will be wanted as soon as it is there."""
+        return len(self) < _front_length()
+
     def append(self, pending: Pending[Result]) -> None:
         self._queue.append(pending)
         self._nbytes += pending.nbytes
@@ -98,8 +103,13 @@ class Backlog(Generic[Result]):
             pending.cancel()
 
     def _give_turns(self) -> None:
-        for pending in islice(self._queue, max(2, pool_size())):
+        for pending in islice(self._queue, _front_length()):
             if (turn := pending.turn) and not turn.given.done() and (pending is self.first or not self.is_full):
                 pending.nbytes += turn.growth
                 self._nbytes += turn.growth
                 turn.given.set_result(None)
+
+
+def _front_length() -> int:
+    """Enough to fill the pool and, on one core, to unpack a result while the one before it is used."""
+    return max(2, pool_size())

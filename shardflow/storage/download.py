@@ -1,6 +1,7 @@
 """Byte ranges of a remote file as few, parallel requests, through the cache."""
 
 import asyncio
+import math
 from bisect import bisect_right
 from collections.abc import Coroutine, Iterable, Sequence
 from functools import partial
@@ -13,6 +14,8 @@ from shardflow.storage.file import ByteRange, StoredFile
 from shardflow.storage.remote import CONNECTIONS, Remote
 from shardflow.wire import allocate
 
+# Long ranges are fetched side by side, in pieces. Small ones arrive sooner, but each costs milliseconds of Python.
+_PIECE_BYTES, _URGENT_PIECE_BYTES = 8 << 20, 4 << 20
 _WASTE = 0.04
 _SMALL_GAP = 64 << 10
 
@@ -38,7 +41,13 @@ def coalesce(ranges: Iterable[ByteRange]) -> list[ByteRange]:
 
 
 async def download(
-    remote: Remote, cache: Cache | None, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter, room: int
+    remote: Remote,
+    cache: Cache | None,
+    file: StoredFile,
+    ranges: Sequence[ByteRange],
+    meter: Meter,
+    room: int,
+    is_urgent: bool,
 ) -> list[memoryview]:
     if not file.version:  # with nothing to tell one write from the next, a cached range might be stale
         cache = None
@@ -50,7 +59,8 @@ async def download(
 
     async def fetch_run(start: int, buffer: memoryview) -> None:
         missing = await asyncio.to_thread(cache.load, file, start, buffer) if cache else [(start, start + len(buffer))]
-        pieces = [piece for gap in missing for piece in _split(*gap, remote.piece_bytes)]
+        size = _URGENT_PIECE_BYTES if is_urgent else _PIECE_BYTES
+        pieces = [piece for gap in missing for piece in _split(*gap, size)] if remote.serves_ranges else missing
         await _all(fetch_piece(begin, buffer[begin - start : end - start]) for begin, end in pieces)
 
     runs = coalesce(ranges)
@@ -67,7 +77,7 @@ async def download(
 
 def _split(start: int, stop: int, size: int) -> Iterable[ByteRange]:
     """Equal pieces of about `size`: a range that is only a little longer is not worth another request."""
-    count = max(1, round((stop - start) / size))
+    count = max(1, math.ceil((stop - start) / size - 0.25))
     return pairwise(start + (stop - start) * i // count for i in range(count + 1))
 
 

@@ -44,8 +44,8 @@ def wait(coroutine: Coroutine[Any, Any, Result]) -> Result:
 class Remote:
     """Any fsspec file system. A range is one call, and is good if the file's version is the same after it."""
 
-    piece_bytes = 4 << 20
-    """Long ranges are fetched side by side, in pieces of about this size."""
+    serves_ranges = True
+    """False once the server has sent a whole file for a range. Fetching in pieces would then multiply the work."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._options = options
@@ -247,8 +247,7 @@ class Http(Remote):
             ranged = response.status == 206
             size = response.headers.get("Content-Range" if ranged else "Content-Length", "").rpartition("/")[2]
             _check_same(file, int(size) if size.isdigit() else file.size, _version(response.headers))
-            if not ranged:  # this server sends every body from its first byte, so pieces would multiply the work
-                self.piece_bytes = 1 << 62
+            self.serves_ranges &= ranged
             offset = start if ranged else 0
             async for chunk in response.content.iter_any():
                 if wanted := chunk[max(0, start - offset) : stop - offset]:

@@ -94,14 +94,20 @@ class Storage:
         return buffers
 
     async def _download(
-        self, store: remote.Remote, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter, room: int = 0
+        self,
+        store: remote.Remote,
+        file: StoredFile,
+        ranges: Sequence[ByteRange],
+        meter: Meter,
+        room: int = 0,
+        is_urgent: bool = True,
     ) -> list[memoryview]:
         if not file.version:  # it comes from a moved index: hold it to the version that is there at the first read
             if file not in self._first_seen:
                 now = await store.stat(file.url)
                 self._first_seen.setdefault(file, file._replace(version=now.version if now else ""))
             file = self._first_seen[file]
-        return await download(store, self._cache, file, ranges, meter, room)
+        return await download(store, self._cache, file, ranges, meter, room, is_urgent)
 
     def map_fetched(
         self,
@@ -124,7 +130,7 @@ class Storage:
                 if local_file and not (ramp.local_requests or backlog):
                     yield self._read_and_work(work, request, meter)
                     continue
-                backlog.append(self._start(work, request, meter))
+                backlog.append(self._start(work, request, meter, backlog.is_short))
                 drawn += 1
                 while backlog and (
                     len(backlog) >= (ramp.local_requests if local_file else ramp.requests)
@@ -144,7 +150,7 @@ class Storage:
     def _read_and_work(self, work: Work[Tag, Result], request: Request[Tag], meter: Meter) -> Result:
         return work(request, self.read_ranges(request.file, request.ranges, meter, request.room))
 
-    def _start(self, work: Work[Tag, Result], request: Request[Tag], meter: Meter) -> Pending[Result]:
+    def _start(self, work: Work[Tag, Result], request: Request[Tag], meter: Meter, is_urgent: bool) -> Pending[Result]:
         file, ranges, pool = request.file, request.ranges, cpu_pool()
         nbytes = sum(stop - start for start, stop in ranges)
         growth = max(0, request.result_bytes - nbytes)
@@ -153,7 +159,7 @@ class Storage:
         store, turn = self._remote(file.url), Turn(growth) if growth else None
 
         async def fetch() -> Future[Result]:
-            buffers = await self._download(store, file, ranges, meter, request.room)
+            buffers = await self._download(store, file, ranges, meter, request.room, is_urgent)
             if turn:
                 await asyncio.wrap_future(turn.given)
             return pool.submit(work, request, buffers)
