@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from shardflow.meter import Meter
 from shardflow.storage import FileChangedError, Request, Storage, StorageError
 from shardflow.storage.download import coalesce
+from shardflow.threads import pool_size
 from tests.support import s3
 
 DATA = np.random.default_rng(0).bytes(1_000_000)
@@ -101,6 +102,20 @@ def test_requests_run_side_by_side_and_come_back_in_order(stored, bucket):
     results = storage.map_fetched(lambda request, data: (request.tag, bytes(data[0])), requests, Meter(), 1 << 20)
     assert list(results) == [(each.tag, DATA[each.tag : each.tag + 10]) for each in requests]
     assert bucket.proxy.round_trips() < len(requests) / 2
+
+
+def test_a_long_range_is_cut_finer_when_it_is_wanted_at_once(bucket):
+    data = np.random.default_rng(0).bytes(8 << 20)
+    bucket.fs.pipe(url := f"{bucket.url}/long.bin", data)
+    storage = Storage(bucket.options)
+    [file] = storage.find([url])
+    bucket.proxy.reset()
+    assert whole(storage, file) == data and len(bucket.proxy.requests()) == 2
+
+    bucket.proxy.reset(delay=0.5)  # so that the short ones are still ahead of it when it starts
+    requests = [Request(file, [(0, stop)], None) for stop in [1] * pool_size() * 2 + [file.size]]
+    *_, last = storage.map_fetched(lambda _, buffers: bytes(buffers[0]), requests, Meter(), 1 << 30)
+    assert last == data and len(bucket.proxy.requests()) == len(requests)
 
 
 @pytest.mark.parametrize("result_bytes", [1500, 5000, 50_000])
