@@ -1,7 +1,9 @@
 """What makes a chain of stages a datapipe: its links, its length and schema, and iterating it with no loader."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from html import escape
+from itertools import chain
 from operator import index
 from typing import Any, Self
 
@@ -107,4 +109,6 @@ class PipeBase(_Iteration, Guest, IterDataPipe):
         epoch = seeds.derive([(pipe._seed, pipe._epoch) for pipe in seeded]) if seeded else self._epoch
         for pipe in seeded or [self]:
             pipe._epoch += 1
-        yield from standalone.iterate(standalone.plan_for(self, self.host), Run(epoch=epoch), self._sorts)
+        plan = standalone.plan_for(self, self.host)
+        with closing(standalone.record_runs(plan, Run(epoch=epoch), self._sorts)) as runs:
+            yield from chain.from_iterable(runs)

@@ -3,9 +3,10 @@
 import copy
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 from functools import cached_property
+from itertools import chain
 from operator import index
 from time import perf_counter
 from types import GenericAlias, SimpleNamespace
@@ -293,7 +294,7 @@ class DataLoader2:
             stack.enter_context(epoch.open(peers))
             self._latest, self._is_inside_epoch, self._first_step = epoch, True, epoch.progress().step
             self._next_epoch, self._loaded = run.epoch + 1, None
-            yield from epoch.items(self._device)
+            yield from chain.from_iterable(stack.enter_context(closing(epoch.item_runs(self._device))))
 
     def _connect(self) -> Peers:
         if not self._setting.distributed:

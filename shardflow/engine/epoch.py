@@ -4,7 +4,6 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from operator import length_hint
 from typing import Any
 
@@ -31,7 +30,7 @@ WAITED = "waited"
 
 @dataclass
 class Epoch:
-    """`saved` is the state to resume from. Call `open`, then take `items` or `pieces`."""
+    """`saved` is the state to resume from. Call `open`, then take `item_runs` or `pieces`."""
 
     plan: Plan
     run: Run
@@ -103,7 +102,8 @@ class Epoch:
         """For a chain that is read with `uneven="keep"` and never saved."""
         return iter(self._next_piece, None)
 
-    def items(self, device: torch.device | None = None) -> Generator[Any, None, None]:
+    def item_runs(self, device: torch.device | None = None) -> Generator[Iterator[Any]]:
+        """The steps, in runs that must each be used up: a generator between them and the loop would slow each step."""
         peers, meter, (feed, _, end_together) = self._peers, self.run.meter, self._start
         next_piece = DeviceCopier(self._next_piece, device).next if device else self._next_piece
         made, has_arrived = self._position.step, False
@@ -113,6 +113,11 @@ class Epoch:
             if feed.votes:
                 with meter.timed(WAITED):
                     feed.before_step()
+
+        def voting(items: Iterator[Any]) -> Iterator[Any]:
+            for item in items:
+                yield item
+                before_step()
 
         before_step()
         while True:
@@ -125,14 +130,9 @@ class Epoch:
                     # A rank with one step fewer waits for this one at its end, so the last step is made early.
                     waiting, has_arrived = list(iter(next_piece, None)), True
                     peers.arrive()
-                items = chain.from_iterable(self._track(piece))
+                runs = self._track(piece)
                 del piece
-            if feed.votes:
-                for item in items:
-                    yield item
-                    before_step()
-            else:
-                yield from items
+            yield from map(voting, runs) if feed.votes else runs
         with meter.timed(WAITED):
             feed.count_dropped()
             if not has_arrived:

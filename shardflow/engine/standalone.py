@@ -1,6 +1,6 @@
 """Running a chain with no DataLoader2: in a plain loop, in torch's DataLoader, or inside an opaque part."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from math import prod
 from typing import Any
@@ -85,10 +85,10 @@ def connect(plan: Plan) -> Peers:
     return Peers.connect(plan.setting.group) if plan.setting.distributed else Peers.alone()
 
 
-def iterate(plan: Plan, run: Run, sorts: SortResults) -> Iterator[Any]:
+def record_runs(plan: Plan, run: Run, sorts: SortResults) -> Generator[list[Any]]:
     epoch = Epoch(plan, run, sorts, "keep")
     with closing(connect(plan)) as peers, peers.guard(), epoch.open(peers):
         for piece in epoch.pieces():
-            records = piece.block.records()
+            runs = piece.block.record_runs()
             del piece
-            yield from records
+            yield from runs

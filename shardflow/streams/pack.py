@@ -96,12 +96,10 @@ class Pack(Stream):
 
     def _rows(self, tokens: np.ndarray, starts: Indices) -> Block:
         total = -(-len(tokens) // self.length) * self.length
-        begins = np.zeros(total, np.bool_)
-        begins[:: self.length] = True
-        begins[starts[(starts > 0) & (starts < len(tokens))]] = True
-        edges = np.flatnonzero(begins)
+        edges = np.union1d(np.arange(0, total, self.length), starts[(starts > 0) & (starts < len(tokens))])
         sizes = np.diff(edges, append=total)
-        position_ids = np.arange(total) - np.repeat(edges, sizes)
+        position_ids = np.arange(total)
+        position_ids -= np.repeat(edges, sizes)
         segment_ids = np.repeat(np.arange(1, len(edges) + 1) - edges.searchsorted(edges - edges % self.length), sizes)
         position_ids[len(tokens) :] = segment_ids[len(tokens) :] = 0
         padded = np.concatenate([tokens, np.full(total - len(tokens), tokens.dtype.type(self.pad))])
