@@ -9,6 +9,7 @@ torch's DataLoader spends microseconds on each item of any pipe, so in its colum
 
 import copy
 import gzip
+import multiprocessing
 import random
 import sys
 import tempfile
@@ -90,6 +91,16 @@ def rows_of(files):
     return chain.from_iterable(batch.to_pylist() for batch in arrow_batches(files))
 
 
+def add_fields(batch):
+    return list(map(add_field, batch.to_pylist()))
+
+
+def in_pool(function, files):
+    """With the cost that any worker brings: a fork, and each record's way there and back."""
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        yield from pool.imap(function, arrow_batches(files))
+
+
 def tensors_of(files, size):
     for batch in arrow_batches(files, size):
         yield {name: torch.tensor(column.to_numpy()) for name, column in zip(batch.column_names, batch, strict=True)}
@@ -125,6 +136,7 @@ def cases(folder):
     records = shards_of("records", DATA, 0, 0.03)
     tokens, small = (shards_of(name, DATA, 0, 0.1) for name in ("tokens", "small"))
     rows = sf.read_parquet(records).sharding_filter()
+    doubled = rows.map_batches(double_ids, 8192, format="arrow").batch(8192).collate(format="arrow")
     objects = [{"id": i, "key": key} for i, key in enumerate(rng.random(100_000).tolist())]
 
     def tensors(files, size):
@@ -149,10 +161,12 @@ def cases(folder):
         "map": lambda: (rows.map(add_field), lambda: map(add_field, rows_of(records))),
         "filter": lambda: (rows.filter(is_even), lambda: filter(is_even, rows_of(records))),
         "flatmap": lambda: (rows.flatmap(twice), lambda: chain.from_iterable(map(twice, rows_of(records)))),
-        "map_batches": lambda: (
-            rows.map_batches(double_ids, 8192, format="arrow").batch(8192).collate(format="arrow"),
-            lambda: map(double_ids, arrow_batches(records)),
+        "map_batches": lambda: (doubled, lambda: map(double_ids, arrow_batches(records))),
+        "map, against a pool of 2": lambda: (
+            rows.map(add_field),
+            lambda: chain.from_iterable(in_pool(add_fields, records)),
         ),
+        "map_batches, against a pool of 2": lambda: (doubled, lambda: in_pool(double_ids, records)),
         "shuffle": lambda: (rows.shuffle(), lambda: shuffled(rows_of(records))),
         "batch, unbatch": lambda: (rows.batch(32).unbatch(), lambda: chain(*in_batches(rows_of(records), 32))),
         "map, batch, collate": lambda: (
