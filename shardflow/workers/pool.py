@@ -16,6 +16,7 @@ from types import CellType
 from typing import Any
 
 import cloudpickle
+import pyarrow as pa
 
 from shardflow import wire
 from shardflow.errors import WorkerError, cause_of_death
@@ -46,6 +47,8 @@ class WorkerPool(Executor):
         for end in self._queue, self._queue_out, self._results:
             end.setblocking(False)
         _allow_descriptors_in_flight()
+        # Free pages that were shared with a fork would be copied, one by one, when the pool used them again.
+        pa.default_memory_pool().release_unused()
 
         # Forking starts in milliseconds and takes any function, picklable or not.
         context: Any = multiprocessing.get_context(start_method or "fork")
