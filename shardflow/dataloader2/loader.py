@@ -1,4 +1,4 @@
-"""DataLoader2: it owns the workers, the channel to the other ranks, and the count of epochs."""
+"""DataLoader2: it owns the workers and the channel to the other ranks, and runs one epoch after another on them."""
 
 import copy
 import weakref
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterDataPipe
 
+from shardflow.dataloader2.bookmark import Bookmark
 from shardflow.dataloader2.hooks import Hooked
 from shardflow.dataloader2.iterator import EpochIterator
 from shardflow.dataloader2.services import (
@@ -89,12 +90,7 @@ class DataLoader2:
         self._device = None if device is None or torch.device(device).type == "cpu" else torch.device(device)
         self._prefetch_bytes = whole("prefetch_bytes", prefetch_bytes)
 
-        self._seed, self._next_epoch = index(seed), 0
-        self._loaded: State | None = None
-        self._latest: Epoch | None = None
-        self._is_inside_epoch = False
-        self._trainer_reads_ahead, self._first_step = False, 0
-        self._before_last_step: State | None = None
+        self._bookmark = Bookmark(index(seed))
         self._iterator: Callable[[], EpochIterator | None] = lambda: None
         self._meter, self._clock = Meter(), [0.0, 0.0]
         self._sorts = SortResults()
@@ -126,13 +122,11 @@ class DataLoader2:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next loop runs. A position that was loaded for that epoch is kept."""
-        self._next_epoch, self._is_inside_epoch = whole("epoch", epoch, 0), False
+        self._bookmark.set_epoch(epoch)
 
     def seed(self, seed: int) -> None:
         """Start again from epoch 0 of this seed, unless a state with this seed was just loaded."""
-        if not (self._loaded and self._loaded.seed == seed):
-            self._seed, self._loaded = index(seed), None
-            self.set_epoch(0)
+        self._bookmark.reseed(index(seed))
 
     batch_sampler = None  # Lightning reads it wherever it finds a `sampler`
 
@@ -142,29 +136,15 @@ class DataLoader2:
         return SimpleNamespace(set_epoch=self._announce_epoch)
 
     def _announce_epoch(self, epoch: int) -> None:
-        """Lightning keeps a batch of a loader with no length in hand, and takes the first before it names the epoch.
-
-        A trainer that does so, and then goes on or turns out to want another epoch, gets states that count one less.
-        """
-        iterator, latest = self._iterator(), self._latest
-        if iterator and latest and latest.progress().step - self._first_step == 1 and not latest.is_finished:
-            iterator.before_each(self._hold_state)
-            self._trainer_reads_ahead |= epoch != latest.run.epoch
-        self.set_epoch(epoch)
-
-    def _hold_state(self) -> None:
-        if self._latest and not self._latest.is_finished:
-            self._before_last_step, self._next_epoch = self._latest.state(), self._latest.run.epoch + 1
-            self._trainer_reads_ahead = self._is_inside_epoch = True
+        self._bookmark.announce(epoch, self._iterator())
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop stands, counting delivered batches only. It never communicates.
 
         For a batched chain it is the same on all ranks, and resumes on any number of ranks and workers.
         """
-        if self._latest and self._is_inside_epoch and not self._latest.is_finished:
-            return (self._before_last_step or self._latest.state()).to_dict()
-        return (self._resumed or State(self._seed, self._next_epoch, None, self._signature())).to_dict()
+        bookmark = self._bookmark
+        return (bookmark.state() or State(bookmark.seed, bookmark.next_epoch, None, self._signature())).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next loop go on as the saved one would have. A state of other files or stages is refused."""
@@ -174,8 +154,7 @@ class DataLoader2:
             shape = Delivery.of(self._plan.stream(self._plan.open(Meter(), refresh=False), ranks, rank))
             state.require_resumable(self._plan, signature, shape, rank, ranks)
         self._end_epoch("load_state_dict()")
-        self._seed, self._loaded = state.seed, state
-        self.set_epoch(state.epoch)
+        self._bookmark.load(state)
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], reading_service: Any = None, *, datapipe: Any = None) -> Self:
@@ -189,7 +168,8 @@ class DataLoader2:
     def stats(self) -> LoaderStats:
         """This rank's counts and timings for the current or latest epoch. It never communicates."""
         counts, seconds, spans = self._meter.snapshot()
-        steps, _, delivered, padded = self._latest.progress() if self._latest else (0, (), 0, 0)
+        latest = self._bookmark.latest
+        steps, _, delivered, padded = latest.progress() if latest else (0, (), 0, 0)
         started, ended = self._clock
         waited, elapsed = seconds.pop(WAITED, 0.0), started and (ended or perf_counter()) - started
         counted: Any = {name: counts[name] for name in ("filtered", "skipped", "dropped", "bytes_fetched")}
@@ -262,10 +242,6 @@ class DataLoader2:
     def _plan(self) -> Plan:
         return Plan(self._chain, self._setting)
 
-    @property
-    def _resumed(self) -> State | None:
-        return self._loaded if self._loaded and self._loaded.epoch == self._next_epoch else None
-
     def _signature(self, *, refresh: bool = False) -> Signature:
         return Signature.of(self._plan, self._plan.open(Meter(), refresh=refresh), self._membership[1])
 
@@ -279,21 +255,19 @@ class DataLoader2:
         self._iterator = itself[0]
         meter = self._meter = Meter()
         clock = self._clock = [perf_counter(), 0.0]
-        self._latest, self._is_inside_epoch, self._before_last_step = None, False, None
-        if self._trainer_reads_ahead and (iterator := self._iterator()):
-            iterator.before_each(self._hold_state)
-            del iterator  # or dropping it would not end the epoch
+        bookmark = self._bookmark
+        bookmark.expect(self._iterator())
         with ExitStack() as stack:
             stack.callback(lambda: clock.__setitem__(1, perf_counter()))
             with meter.timed(WAITED):
                 peers = self._connect()
                 stack.enter_context(peers.guard())
                 plan, executor = self._start_workers(peers.rank, stack)
-            run = Run(self._seed, self._next_epoch, (), executor, meter, self._prefetch_bytes // 2, Ramp(RAMP_FACTOR))
-            epoch = Epoch(plan, run, self._sorts, self._uneven, self._resumed)
+            seed, number = bookmark.seed, bookmark.next_epoch
+            run = Run(seed, number, (), executor, meter, self._prefetch_bytes // 2, Ramp(RAMP_FACTOR))
+            epoch = Epoch(plan, run, self._sorts, self._uneven, bookmark.resumed)
             stack.enter_context(epoch.open(peers))
-            self._latest, self._is_inside_epoch, self._first_step = epoch, True, epoch.progress().step
-            self._next_epoch, self._loaded = run.epoch + 1, None
+            bookmark.enter(epoch)
             yield from chain.from_iterable(stack.enter_context(closing(epoch.item_runs(self._device))))
 
     def _connect(self) -> Peers:
@@ -303,7 +277,7 @@ class DataLoader2:
         return self._peers
 
     def _start_workers(self, rank: int, stack: ExitStack) -> tuple[Plan, Executor]:
-        seeds = SeedGenerator(derive(self._seed, self._next_epoch), rank)
+        seeds = SeedGenerator(derive(self._bookmark.seed, self._bookmark.next_epoch), rank)
         reset = None
         for service in self._services:
             reset = service.initialize_iteration(seeds, reset) if reset else service.initialize_iteration(seeds)

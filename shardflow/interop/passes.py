@@ -19,17 +19,18 @@ class Passes(DataLoader2):
     def start(self, epoch: int) -> Iterator[Any]:
         """The rest of the epoch that was just loaded, or else all of this one."""
         if not self._is_loaded:
-            self.epoch, self._loaded = epoch, None
-            self.set_epoch(epoch)
+            self.epoch = epoch
+            self._bookmark.restart(epoch)
         self._is_loaded = False
         return iter(self)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._latest.state().to_dict() if self._latest and self._is_inside_epoch else super().state_dict()
+        current = self._bookmark.current
+        return current.state().to_dict() if current else super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self.epoch, self._is_loaded = self._next_epoch, True
+        self.epoch, self._is_loaded = self._bookmark.next_epoch, True
 
     @property
     def _setting(self) -> Setting:
