@@ -1,8 +1,9 @@
 """Documents laid end to end in rows of a fixed length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,30 @@ from shardflow.streams.piece import Piece, Pieces
 from shardflow.streams.stream import Hand, Run, Shuffle, Stream, Traits, WindowShuffle
 
 _BLOCK_TOKENS = 1 << 18
+
+
+class _Documents(NamedTuple):
+    """Where each document starts among the tokens held. The cursor before document i is `afters[i](indices[i])`."""
+
+    starts: Indices
+    indices: Indices
+    afters: list[Callable[[int], Any]]
+
+    def extended(self, starts: Indices, indices: Indices, after: Callable[[int], Any]) -> "_Documents":
+        afters = self.afters + [after] * len(starts)
+        return _Documents(np.append(self.starts, starts), np.append(self.indices, indices), afters)
+
+    def past(self, end: int) -> "_Documents":
+        """Those still needed once the tokens before `end` are dropped."""
+        kept = self._last_before(end)
+        return _Documents(self.starts[kept:] - end, self.indices[kept:], self.afters[kept:])
+
+    def anchor(self, end: int) -> tuple[Any, int]:
+        last = self._last_before(end)
+        return self.afters[last](int(self.indices[last])), end - int(self.starts[last])
+
+    def _last_before(self, end: int) -> int:
+        return max(0, int(self.starts.searchsorted(end - 1, "right")) - 1)
 
 
 @dataclass(frozen=True)
@@ -44,22 +69,19 @@ class Pack(Stream):
 
     def produce(self, run: Run, anchor: Any) -> Pieces:
         cursor, skip = anchor or (None, 0)
-        # The tokens not yet in a row; where in them each document starts, and the cursor before it.
-        tokens: np.ndarray | None = None
-        starts = np.zeros(0, np.int64)
-        befores: list[tuple[Any, int]] = []
+        tokens: np.ndarray | None = None  # those not yet in a row
+        held = _Documents(np.zeros(0, np.int64), np.zeros(0, np.int64), [])
         with self.upstream.reader(run, cursor) as reader:
             while True:
                 if count := reader.fill(1):
                     block, after = reader.take(count)
                     with run.meter.timed("pack"):
-                        values, lengths = self._documents(block)
+                        values, lengths = self._tokens(block)
                     filled = np.flatnonzero(lengths)
                     if not len(filled):
                         continue
-                    held = 0 if tokens is None else len(tokens)
-                    starts = np.concatenate([starts, offsets_of(lengths)[filled] + held - skip])
-                    befores += [(after, index) for index in filled.tolist()]
+                    base = -skip if tokens is None else len(tokens)
+                    held = held.extended(offsets_of(lengths)[filled] + base, filled, after)
                     tokens, skip = values[skip:] if tokens is None else np.concatenate([tokens, values]), 0
                 if tokens is None:
                     return
@@ -67,14 +89,16 @@ class Pack(Stream):
                 step = max(1, _BLOCK_TOKENS // self.length) * self.length
                 for first in range(0, ready, step):
                     with run.meter.timed("pack"):
-                        rows = self._rows(tokens[first : min(ready, first + step)], starts - first)
-                    yield Piece(rows, _cursors(starts, befores, first, ready, self.length))
+                        rows = self._rows(tokens[first : min(ready, first + step)], held.starts - first)
+                    yield Piece(rows, partial(self._cursor, held, first, ready))
                 if not count:
                     return
-                kept = max(0, int(starts.searchsorted(ready - 1, "right")) - 1)
-                tokens, starts, befores = tokens[ready:], starts[kept:] - ready, befores[kept:]
+                tokens, held = tokens[ready:], held.past(ready)
 
-    def _documents(self, block: Block) -> tuple[np.ndarray, Indices]:
+    def _cursor(self, held: _Documents, first: int, stop: int, rows: int) -> Any:
+        return held.anchor(min(stop, first + rows * self.length)), 0
+
+    def _tokens(self, block: Block) -> tuple[np.ndarray, Indices]:
         try:
             if isinstance(block, Columns):
                 column = block.table[self.column]
@@ -107,13 +131,3 @@ class Pack(Stream):
         return Columns(
             pa.table({name: pa.FixedSizeListArray.from_arrays(flat, self.length) for name, flat in columns.items()})
         )
-
-
-def _cursors(starts: Indices, befores: Sequence[tuple[Any, int]], first: int, stop: int, length: int) -> Any:
-    def cursor(rows: int) -> Any:
-        end = min(stop, first + rows * length)
-        document = int(starts.searchsorted(end - 1, "right")) - 1
-        after, index = befores[document]
-        return (after(index), end - int(starts[document])), 0
-
-    return cursor
