@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-newest lint clean
+.PHONY: demo test lint clean
 
 demo: .venv/base
 	$(BIN)/shardflow demo
@@ -11,14 +11,6 @@ demo: .venv/base
 test: .venv/test .tools/torchdata-0.9
 	scripts/get-s3-server
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
-
-# The newest release of every library, under the Python that NEWEST names.
-NEWEST ?= $(PYTHON)
-test-newest: .venv/test .tools/torchdata-0.9
-	scripts/get-s3-server
-	$(NEWEST) -m venv .tools/newest
-	.tools/newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[test]'
-	SHARDFLOW_TORCHDATA_PYTHON=$(abspath $(BIN))/python .tools/newest/bin/pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/test
 	$(BIN)/ruff check
@@ -38,7 +30,8 @@ clean:
 	touch $@
 
 # The last torchdata with DataLoader2, as an oracle. It runs in processes of its own.
-# It has no wheel for newer Pythons, and runs on them without its one extension, which reads S3.
+# It has no wheel for this Python, and runs without its one extension, which reads S3, and one pipe that torch removed.
 .tools/torchdata-0.9: | .venv/base
 	$(BIN)/python -m pip install --quiet --no-deps --python-version 3.11 --target $@ torchdata==0.9.0
 	rm -f $@/torchdata/_torchdata.so
+	sed -i.orig /RoutedDecoder/d $@/torchdata/datapipes/iter/__init__.py

@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections import deque
 from functools import partial
-from itertools import chain, islice
+from itertools import batched, chain
 from pathlib import Path
 
 import numpy as np
@@ -79,8 +79,7 @@ def busy(x):
 
 
 def in_batches(items, size):
-    items = iter(items)
-    return iter(lambda: list(islice(items, size)), [])
+    return map(list, batched(items, size, strict=False))
 
 
 def arrow_batches(files, size=8192):

@@ -107,7 +107,7 @@ class Team:
                 if sampling:
                     self.peak_bytes = max(self.peak_bytes, self._memory())
                     pause = max(0.005, (time.monotonic() - now) / sampling)
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise ContenderError((self.scratch / "log").read_text(errors="replace")[-4000:].strip()) from None
         return [answers[connection] for connection in self._connections]
 

@@ -8,7 +8,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, repeat
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from shardflow import arrow, wire
 from shardflow.copies import IMMUTABLE
 from shardflow.gather import begin_take, take_table
 
-Indices: TypeAlias = NDArray[np.int64]
+type Indices = NDArray[np.int64]
 
 
 class Block(ABC):
@@ -51,7 +51,7 @@ class Block(ABC):
     def take(self, indices: Indices) -> Self: ...
 
     @classmethod
-    def join(cls, blocks: Sequence[Self]) -> "Block":
+    def join(cls, blocks: Sequence[Self]) -> Block:
         """Blocks of this kind as one. Callers use `concat`."""
         items: list[Any] = []
         for block in blocks:

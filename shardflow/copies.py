@@ -76,7 +76,7 @@ def copies(records: list[Any]) -> list[Any]:
 def _copy(record: Any) -> Any:
     try:
         return plain_copy(record)
-    except (NotPlain, RecursionError):
+    except NotPlain, RecursionError:
         try:
             return copy.deepcopy(record)
         except TypeError:

@@ -46,7 +46,7 @@ class Failure:
     trace: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> Failure:
         try:
             pickled = cloudpickle.dumps(error)
             pickle.loads(pickled)

@@ -6,9 +6,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import NamedTuple, TypeVar
-
-Item = TypeVar("Item")
+from typing import NamedTuple
 
 _MAX_SPANS = 20_000
 
@@ -54,7 +52,7 @@ class Meter:
         finally:
             self.record(stage, start, perf_counter() - start)
 
-    def timed_each(self, items: Iterable[Item], *stages: str) -> Iterator[Item]:
+    def timed_each[Item](self, items: Iterable[Item], *stages: str) -> Iterator[Item]:
         """`items`, with the time it takes to make each put down to all of `stages`."""
         start = perf_counter()
         for item in items:

@@ -46,19 +46,19 @@ class Pipe(PipeBase):
     def __init__(self, op: Op, *inputs: IterDataPipe) -> None:
         super().__init__(op, *map(as_pipe, inputs))
 
-    def apply(self, stage: RecordStage) -> "Pipe":
+    def apply(self, stage: RecordStage) -> Pipe:
         """Add a stage that works on blocks."""
         return Pipe(ops.Apply(stage), self)
 
-    def map(self, fn: Callable[..., Any], input_col: Column = None, output_col: Column = None) -> "Pipe":
+    def map(self, fn: Callable[..., Any], input_col: Column = None, output_col: Column = None) -> Pipe:
         """`fn` of each record or, as in torch, of its `input_col`, stored in `output_col`."""
         return self.apply(Map(fn, input_col, output_col))
 
-    def filter(self, filter_fn: Callable[..., Any], input_col: Column = None) -> "Pipe":
+    def filter(self, filter_fn: Callable[..., Any], input_col: Column = None) -> Pipe:
         """The records for which `filter_fn` returns True. Columns stay columns."""
         return self.apply(Filter(filter_fn, input_col))
 
-    def flatmap(self, fn: Callable[..., Iterable[Any]] | None = None, input_col: Column = None) -> "Pipe":
+    def flatmap(self, fn: Callable[..., Iterable[Any]] | None = None, input_col: Column = None) -> Pipe:
         """All that `fn` yields for each record, however much that is. With no `fn`, each record's own items."""
         return self.apply(FlatMap(fn or iter, input_col))
 
@@ -69,7 +69,7 @@ class Pipe(PipeBase):
         input_col: Column = None,
         *,
         format: Literal["list", "arrow", "numpy"] = "list",
-    ) -> "Pipe":
+    ) -> Pipe:
         """Call `fn` on `batch_size` records at a time: a list, a RecordBatch or a dict of arrays.
 
         It returns any number of records, as a list, an Arrow table or batch, or a dict of columns.
@@ -83,16 +83,14 @@ class Pipe(PipeBase):
         *,
         allow_pickle: bool = False,
         on_error: Literal["raise", "skip"] = "raise",
-    ) -> "Pipe":
+    ) -> Pipe:
         """Decode WebDataset fields by their extension. `size` resizes an image's shorter side and crops its centre.
 
         Pickles stay bytes unless `allow_pickle`. `on_error="skip"` drops and counts samples that do not decode.
         """
         return self.apply(Decode(image, size, allow_pickle=allow_pickle, on_error=on_error))
 
-    def sharding_filter(
-        self, sharding_group_filter: int | None = None, *, contiguous: bool = False
-    ) -> "ShardingFilter":
+    def sharding_filter(self, sharding_group_filter: int | None = None, *, contiguous: bool = False) -> ShardingFilter:
         """Deal record i to instance `i % n`, or with `contiguous` one run of the same length.
 
         Before a shuffle or a sort, runs are dealt instead, so that each rank reads only its share.
@@ -108,7 +106,7 @@ class Pipe(PipeBase):
         memory_limit: int | None = None,
         scratch: str | PathLike[str] | None = None,
         cache: bool | str | PathLike[str] | None = None,
-    ) -> "Pipe":
+    ) -> Pipe:
         """Sort the records of all ranks together, stably, with NaN and then None last.
 
         `key` is a column, a list of columns or `(column, "descending")` pairs, a function, or None for the record.
@@ -119,7 +117,7 @@ class Pipe(PipeBase):
         options = SortOptions(key, descending, layout, memory_limit, scratch, cache)
         return Pipe(ops.Sort(options, options.key_stage()), self)
 
-    def shuffle(self, *, buffer_size: int | None = None, seed: int | None = None, unbatch_level: int = 0) -> "Shuffler":
+    def shuffle(self, *, buffer_size: int | None = None, seed: int | None = None, unbatch_level: int = 0) -> Shuffler:
         """A new order each epoch, decided by the seed (the loader's, unless given), the epoch and the number of ranks.
 
         Files are permuted by row group or shard over the whole data set, and mixed about 128 MB at a time, or at least
@@ -127,18 +125,18 @@ class Pipe(PipeBase):
         """
         return Shuffler(self, buffer_size=buffer_size, seed=seed, unbatch_level=unbatch_level)
 
-    def batch(self, batch_size: int, drop_last: bool = False, wrapper_class: type = DataChunk) -> "Pipe":
+    def batch(self, batch_size: int, drop_last: bool = False, wrapper_class: type = DataChunk) -> Pipe:
         """Lists of `batch_size` records. Under DataLoader2 the last ones are cut so that all ranks take equal steps."""
         return Pipe(ops.BatchOp(whole("batch_size", batch_size), bool(drop_last), wrapper_class), self)
 
-    def batch_by_tokens(self, max_tokens: int, length: str | Callable[[Any], int]) -> "Pipe":
+    def batch_by_tokens(self, max_tokens: int, length: str | Callable[[Any], int]) -> Pipe:
         """Batches whose rows x longest row fits `max_tokens`. `length` is a function, or a column of lengths or lists.
 
         Right after an interleaved sort it cuts whole global steps, which a `shuffle` then permutes alike on all ranks.
         """
         return Pipe(ops.BatchByTokens(Measure(length, whole("max_tokens", max_tokens))), self)
 
-    def unbatch(self, unbatch_level: int = 1) -> "Pipe":
+    def unbatch(self, unbatch_level: int = 1) -> Pipe:
         """The records in each batch, through this many levels of lists; -1 for all."""
         return self.apply(Unbatch(unbatch_level))
 
@@ -150,7 +148,7 @@ class Pipe(PipeBase):
         fill_null: Any = None,
         format: Literal["torch", "numpy", "arrow"] = "torch",
         conversion: Callable[[Any], Any] | None = None,
-    ) -> "Pipe":
+    ) -> Pipe:
         """Each batch as a dict of tensors, of arrays, or as a RecordBatch; or as `collate_fn` makes it.
 
         Lists of numbers become 2-D tensors; `pad` pads them and adds a boolean `<name>_mask`. `pad` and `fill_null`
@@ -162,7 +160,7 @@ class Pipe(PipeBase):
             raise ValueError("collate(): pad, fill_null and format do not apply to a collate_fn of your own")
         return self.map(function)
 
-    def pack(self, length: int, column: str, *, eos: int | None = None, pad: int = 0) -> "Pipe":
+    def pack(self, length: int, column: str, *, eos: int | None = None, pad: int = 0) -> Pipe:
         """Rows of exactly `length` tokens from `column`, with `position_ids` and `segment_ids`.
 
         Documents are split over rows, and only a share's last row is padded. Segments count from 1 in each row, and
@@ -170,31 +168,31 @@ class Pipe(PipeBase):
         """
         return Pipe(ops.PackOp(whole("length", length), column, eos if eos is None else index(eos), index(pad)), self)
 
-    def header(self, limit: int | None = 10) -> "Pipe":
+    def header(self, limit: int | None = 10) -> Pipe:
         """The first `limit` records: of all the data before a `sharding_filter`, of each rank's after one."""
         return self if limit is None else Pipe(ops.Header(whole("limit", limit, 0)), self)
 
-    def cycle(self, count: int | None = None) -> "Pipe":
+    def cycle(self, count: int | None = None) -> Pipe:
         """`count` passes, or endless ones. A shuffle before it gives a new order in each."""
         return Pipe(ops.CycleOp(None if count is None else whole("count", count, 0)), self)
 
-    def enumerate(self, starting_index: int = 0) -> "Pipe":
+    def enumerate(self, starting_index: int = 0) -> Pipe:
         """`(number, record)` pairs."""
         return Pipe(ops.Enumerate(index(starting_index)), self)
 
-    def concat(self, *datapipes: IterDataPipe) -> "Pipe":
+    def concat(self, *datapipes: IterDataPipe) -> Pipe:
         """These records, then each other pipe's."""
         return combine(ops.ConcatOp(), self, *datapipes)
 
-    def zip(self, *datapipes: IterDataPipe) -> "Pipe":
+    def zip(self, *datapipes: IterDataPipe) -> Pipe:
         """Tuples of one record from each pipe, until the shortest ends."""
         return combine(ops.ZipOp(), self, *datapipes)
 
-    def fullsync(self, timeout: float | None = None) -> "Pipe":
+    def fullsync(self, timeout: float | None = None) -> Pipe:
         """Make `uneven="drop"` the loader's default: all ranks stop when the first runs out."""
         return Pipe(ops.FullSync(), self)
 
-    def prefetch(self, buffer_size: int = 10) -> "Pipe":
+    def prefetch(self, buffer_size: int = 10) -> Pipe:
         """Let an opaque part run ahead, so that the stages behind it can run in workers. Others read ahead anyway."""
         return Pipe(ops.Prefetch(), self)
 

@@ -99,7 +99,7 @@ def seed_globals(seed: int) -> None:
 class GlobalState:
     """A snapshot of the three global generators. It is quicker given the one that they were last restored `since`."""
 
-    def __init__(self, since: "GlobalState | None" = None) -> None:
+    def __init__(self, since: GlobalState | None = None) -> None:
         self._python = random.getstate()
         self._torch = torch.default_generator.get_state()
         # NumPy takes 45 µs to give its state, and 1 to show that it has not moved. Only a spare normal leaves no trace.
@@ -119,6 +119,6 @@ class GlobalState:
 
 def _twister_bytes() -> bytes | None:
     """The words and the position of NumPy's global generator, unless the user has put in one of another kind."""
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    generator = np.random.get_bit_generator()
     is_twister = type(generator) is np.random.MT19937
     return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) if is_twister else None

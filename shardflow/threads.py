@@ -5,10 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _MAX_THREADS = 16
 _limit = _MAX_THREADS
@@ -16,7 +12,7 @@ _limit = _MAX_THREADS
 
 def thread_count() -> int:
     """This process's share of the host's cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     return max(1, min(_limit, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
 
 
@@ -41,7 +37,7 @@ def cpu_pool() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=cpu_pool.cache_clear)
 
 
-def map_ahead(
+def map_ahead[Item, Result](
     work: Callable[[Item], Result],
     items: Iterable[Item],
     *,

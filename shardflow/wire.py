@@ -48,7 +48,7 @@ def encode(value: Any) -> list[memoryview]:
     body = io.BytesIO()
     try:
         Pickler(body, 5, buffer_callback=buffers.append).dump(value)
-    except (pickle.PicklingError, AttributeError):  # lambdas and local classes
+    except pickle.PicklingError, AttributeError:  # lambdas and local classes
         buffers.clear()
         body = io.BytesIO(cloudpickle.dumps(value, 5, buffers.append))
     views = [body.getbuffer(), *(buffer.raw() for buffer in buffers)]

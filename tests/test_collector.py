@@ -20,7 +20,7 @@ def test_blocks_of_records_that_come_and_go_set_off_no_full_collection(collectio
     for _ in range(400):
         with collector_paused():
             records = [[number] for number in range(20_000)]
-        assert [*records[:1]] == [[0]]
+        assert set(records[0]) == {0}  # a new container, at which the collector looks whether it is due
         del records
     assert collections and 2 not in collections and gc.isenabled()
 

@@ -23,7 +23,7 @@ def _samples(files: list[str]) -> Iterator[work.Sample]:
 def _load(job: Job, batch_size: int, decode: Callable[[list[work.Sample]], Any]) -> Iterator[Any]:
     """Whole batches pass between the stages, since a hand-over for each sample costs more than decoding a small one."""
     samples = _samples(job.files)
-    batches = iter(lambda: list(itertools.islice(samples, batch_size)), [])
+    batches = map(list, itertools.batched(samples, batch_size, strict=False))
     builder = PipelineBuilder().add_source(batches).pipe(decode, concurrency=CORES).add_sink(8)
     with (pipeline := builder.build(num_threads=CORES + 1)).auto_stop():
         yield from pipeline

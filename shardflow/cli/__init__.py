@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with exit_on_sigterm():
             return app(arguments, prog_name="shardflow", standalone_mode=False) or 0
-    except (KeyboardInterrupt, typer.Abort):
+    except KeyboardInterrupt, typer.Abort:
         return 128 + signal.SIGINT
     except Exception as error:
         if os.environ.get("SHARDFLOW_TRACEBACK"):

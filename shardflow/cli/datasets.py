@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import typer
 
@@ -30,13 +30,11 @@ class Format(StrEnum):
         return (ParquetFiles if self is Format.PARQUET else WebDatasetFiles)(paths, storage_options=storage_options)
 
 
-PathsArgument: TypeAlias = Annotated[
+PathsArgument = Annotated[
     list[str], typer.Argument(metavar="PATHS", help="Files, folders, globs or brace ranges, as paths or URLs.")
 ]
-FormatOption: TypeAlias = Annotated[
-    Format | None, typer.Option("--format", help="Needed only where the files' names mislead.")
-]
-StorageOption: TypeAlias = Annotated[
+FormatOption = Annotated[Format | None, typer.Option("--format", help="Needed only where the files' names mislead.")]
+StorageOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A JSON file of fsspec options, such as keys and an endpoint.")
 ]
 

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import typer
 from rich import box, progress
@@ -14,7 +14,8 @@ from rich.text import Text
 
 from shardflow.storage import redact
 
-AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+# Typer does not look inside a `type` alias.
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _BAR_WIDTH = 30
 _FLAGS = {"overwrite=True": "--overwrite", "`storage_options`": "--storage-options"}
@@ -76,7 +77,7 @@ def progress_bars(*, shown: bool = True) -> progress.Progress:
 
 def describe_error(error: BaseException) -> str:
     """One line, which names options as the command line spells them."""
-    if hasattr(error, "format_message"):  # a usage error; its class differs between Typer's versions
+    if isinstance(error, typer.TyperException):
         text = error.format_message()
     elif isinstance(error, KeyError) and " " in str(error):  # a sentence, which str() would put in quotes
         text = str(error.args[0])

@@ -7,7 +7,7 @@ from typing import Any
 class EpochIterator(Iterator[Any]):
     """Dropping it, as a `break` does, ends the epoch on this rank and tells the others."""
 
-    def __init__(self, items: Generator[Any, None, None]) -> None:
+    def __init__(self, items: Generator[Any]) -> None:
         self._items = items
         self._next = self._step = items.__next__
         self._limit: int | None = None

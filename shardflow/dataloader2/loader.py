@@ -250,7 +250,7 @@ class DataLoader2:
             iterator.invalidate(reason)
         self._iterator = lambda: None
 
-    def _run_epoch(self, itself: list[Any]) -> Generator[Any, None, None]:
+    def _run_epoch(self, itself: list[Any]) -> Generator[Any]:
         self._end_epoch("a newer iterator of the same loader")
         self._iterator = itself[0]
         meter = self._meter = Meter()

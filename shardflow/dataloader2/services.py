@@ -30,7 +30,7 @@ class SeedGenerator:
         self._drawn[1] += 1
         return seeds.derive(self._shared, self._place, self._drawn[1]) >> 1
 
-    def spawn(self, worker_id: int) -> "SeedGenerator":
+    def spawn(self, worker_id: int) -> SeedGenerator:
         return SeedGenerator(self._shared, *self._place, worker_id)
 
 

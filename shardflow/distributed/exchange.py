@@ -121,7 +121,7 @@ class _Window:
         os.close(self._descriptor)
 
     @classmethod
-    def create(cls) -> "_Window | None":
+    def create(cls) -> _Window | None:
         try:
             window = cls(wire.anonymous_file(f"shardflow-{secrets.token_hex(16)}"), writable=True)
             return window if window.address else None
@@ -129,7 +129,7 @@ class _Window:
             return None
 
     @classmethod
-    def open(cls, path: str, name: str) -> "_Window | None":
+    def open(cls, path: str, name: str) -> _Window | None:
         """The window at another rank's `address`, or None if that rank is on another host or out of reach."""
         try:
             return cls(os.open(path, os.O_RDONLY), writable=False) if os.readlink(path) == name else None

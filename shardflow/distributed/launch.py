@@ -11,15 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from shardflow.errors import Failure, PeerError, cause_of_death
 from shardflow.threads import thread_count
-
-Result = TypeVar("Result")
 
 _GRACE_SECONDS = 3
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -37,7 +35,7 @@ def join_torchrun(backend: str) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
 
 
-def on_ranks(work: Callable[[], Result], ranks: int) -> Result | None:
+def on_ranks[Result](work: Callable[[], Result], ranks: int) -> Result | None:
     """Rank 0's `work()`, with the default process group initialised.
 
     Under torchrun it joins that job, and other ranks return None. Otherwise it starts `ranks` processes that talk over
@@ -53,7 +51,7 @@ def on_ranks(work: Callable[[], Result], ranks: int) -> Result | None:
     return work() if ranks == 1 else _fork_ranks(work, ranks)
 
 
-def _fork_ranks(work: Callable[[], Result], ranks: int) -> Result:
+def _fork_ranks[Result](work: Callable[[], Result], ranks: int) -> Result:
     context = multiprocessing.get_context("fork")
     processes: list[BaseProcess] = []
     answers: list[Connection] = []

@@ -56,12 +56,12 @@ class Peers:
         _channels.add(self)
 
     @classmethod
-    def alone(cls) -> "Peers":
+    def alone(cls) -> Peers:
         """A channel of one rank, which needs no process group."""
         return cls(None, None, DEFAULT_TIMEOUT)
 
     @classmethod
-    def connect(cls, group: Any = None, timeout: float = DEFAULT_TIMEOUT) -> "Peers":
+    def connect(cls, group: Any = None, timeout: float = DEFAULT_TIMEOUT) -> Peers:
         """A new channel. The members of `group`, and only they, call this, in the same order for each channel."""
         if membership(group)[1] == 1:
             return cls.alone()
@@ -69,7 +69,7 @@ class Peers:
         peers._swap(_Operation.RENEW, b"")  # after this, every rank is listening for the others' farewells
         return peers
 
-    def renew(self) -> "Peers":
+    def renew(self) -> Peers:
         """A working channel for the same ranks, whatever became of this one: itself, if it is sound on all."""
         if self.is_open:
             started = time.monotonic()

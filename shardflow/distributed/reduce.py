@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
@@ -12,7 +12,6 @@ from shardflow.distributed.collectives import gather_values
 from shardflow.distributed.group import membership
 from shardflow.errors import Failure
 
-Key = TypeVar("Key")
 Op = Literal["mean", "sum", "max", "min"]
 Scalar = float | torch.Tensor | np.generic | np.ndarray
 
@@ -29,7 +28,7 @@ def all_reduce(inputs: Scalar, op: Op = "mean", group: Any = None) -> float: ...
 @overload
 def all_reduce(inputs: Sequence[Scalar], op: Op = "mean", group: Any = None) -> tuple[float, ...]: ...
 @overload
-def all_reduce(inputs: Mapping[Key, Scalar], op: Op = "mean", group: Any = None) -> dict[Key, float]: ...
+def all_reduce[Key](inputs: Mapping[Key, Scalar], op: Op = "mean", group: Any = None) -> dict[Key, float]: ...
 def all_reduce(inputs: Any, op: Op = "mean", group: Any = None) -> Any:
     """The mean, sum, max or min over the ranks of `group`, as Python numbers that are the same on every rank.
 

@@ -42,7 +42,7 @@ class Signature:
     data: dict[str, list[str]]
 
     @classmethod
-    def of(cls, plan: Plan, prepared: Prepared, ranks: int) -> "Signature":
+    def of(cls, plan: Plan, prepared: Prepared, ranks: int) -> Signature:
         data = {}
         for op, _, key, _ in plan.nodes:
             if isinstance(op, ReadFiles):
@@ -85,7 +85,7 @@ class State:
         return {"version": VERSION, "state": json.dumps({**body, "check": digest(body)}, separators=(",", ":"))}
 
     @classmethod
-    def from_dict(cls, saved: Any) -> "State":
+    def from_dict(cls, saved: Any) -> State:
         if not (isinstance(saved, Mapping) and isinstance(saved.get("version"), int) and "state" in saved):
             found = f"keys {list(saved)}" if isinstance(saved, Mapping) else f"a {type(saved).__name__}"
             raise StateError(f"a loader's state is a dict with 'version' and 'state', but this has {found}")

@@ -32,7 +32,7 @@ def write(chain: Chain, workers: int, sink: Sink) -> list[str]:
         peers = stack.enter_context(closing(connect(plan)))
         stack.enter_context(peers.guard())
 
-        def blocks() -> Generator[Block, None, None]:
+        def blocks() -> Generator[Block]:
             epoch = Epoch(plan, Run(executor=executor), SortResults(), "keep")
             with epoch.open(peers):
                 yield from (piece.block for piece in epoch.pieces())

@@ -46,7 +46,7 @@ class Guest:
     """A shardflow pipe, which may find itself inside an opaque part."""
 
     host: Host | None = None
-    foreign: "Foreign | None" = None
+    foreign: Foreign | None = None
     """What it stands for, if it is the start of a chain and opaque."""
     runs_once = False
     """What comes before it must not be copied into workers."""

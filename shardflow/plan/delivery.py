@@ -19,7 +19,7 @@ class Delivery:
     limit: int | None = None
 
     @classmethod
-    def of(cls, stream: Stream) -> "Delivery":
+    def of(cls, stream: Stream) -> Delivery:
         delivery = cls(stream, stream.traits.batched)
         while delivery.batched and (shorter := delivery._peeled()):
             delivery = shorter
@@ -27,7 +27,7 @@ class Delivery:
             return replace(delivery, stream=delivery.stream.upstream, batch=delivery.stream)
         return delivery
 
-    def _peeled(self) -> "Delivery | None":
+    def _peeled(self) -> Delivery | None:
         stream = self.stream
         if isinstance(stream, Transform) and stream.steps[-1].stage.one_to_one:
             *earlier, last = stream.steps

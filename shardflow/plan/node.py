@@ -44,8 +44,8 @@ class Prepared:
 class Node(NamedTuple):
     """`key` seeds the node. `label` names it in plans and timings."""
 
-    op: "Op"
-    inputs: tuple["Node", ...]
+    op: Op
+    inputs: tuple[Node, ...]
     key: str
     label: str
 
@@ -109,5 +109,5 @@ class Op(ABC):
     def __repr__(self) -> str:
         return self.identity()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Op":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Op:
         return self

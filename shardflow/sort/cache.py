@@ -79,7 +79,7 @@ class SortCache:
             form = Form(trailer["kind"], pa.ipc.read_schema(pa.py_buffer(file.read(*trailer["schema"]))))
             pieces: list[Held] = [OnDisk(file, *piece) for piece in trailer["pieces"]]
             return (trailer["run"], form, trailer["total"], trailer["record_bytes"]), pieces
-        except (OSError, ValueError, KeyError):  # absent or damaged: the sort is done again
+        except OSError, ValueError, KeyError:  # absent or damaged: the sort is done again
             return None, []
 
     def _save_share(self, path: Path, result: Sorted, share: int, run: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import takewhile
 from operator import eq
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from shardflow.block import Indices
 from shardflow.sort.pickled import unpickle_all
 from shardflow.sort.python_keys import dense_ranks
 
-Rows: TypeAlias = Indices | slice
+type Rows = Indices | slice
 
 # Past this many words, comparing whole strings beats another pass for every eight bytes.
 _MAX_STRING_WORDS = 6
@@ -125,7 +125,7 @@ def _string_digits(array: pa.Array) -> Iterator[Callable[[Rows], np.ndarray]]:
     if offsets[-1] < 8:
         data = bytes(data or b"").ljust(8)
     # One big-endian word starts at every byte.
-    words = np.ndarray(max(offsets[-1], 8) - 7, ">u8", data, strides=(1,))
+    words = np.ndarray(max(int(offsets[-1]), 8) - 7, ">u8", data, strides=(1,))
 
     def word_at(depth: int, rows: Rows) -> np.ndarray:
         wanted = starts[rows] + depth
@@ -151,4 +151,4 @@ def _shared_prefix(array: pa.Array) -> int:
     first, last = array[0].as_py(), array[-1].as_py()
     if first is not None and last is not None and first[:4] != last[:4]:
         return 0  # too short to be worth a pass
-    return sum(takewhile(bool, map(eq, *pc.min_max(array).as_py().values())))
+    return sum(takewhile(bool, map(eq, *pc.min_max(array).as_py().values(), strict=False)))

@@ -109,7 +109,7 @@ def flatten(block: Block) -> tuple[Form, list[pa.Array]]:
     if kind := _value_type(records):
         try:
             return Form("values", pa.schema({"record": kind})), [pa.array(records, kind)]
-        except (OverflowError, UnicodeEncodeError):
+        except OverflowError, UnicodeEncodeError:
             pass
     return PICKLES, [pickle_all(records)]
 
@@ -141,7 +141,7 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
 
 
 def _restored(columns: Sequence[pa.Array], schema: pa.Schema) -> pa.Table:
-    return pa.Table.from_arrays(list(map(_restore, columns, schema.types)), schema=schema)
+    return pa.Table.from_arrays(list(map(_restore, columns, schema.types, strict=True)), schema=schema)
 
 
 def _restore(column: pa.Array, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:

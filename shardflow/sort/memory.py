@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from shardflow.threads import Item, Result, map_ahead, thread_count
+from shardflow.threads import map_ahead, thread_count
 
 _MIN_CHUNK_BYTES = 16 << 10
 _MAX_CHUNK_BYTES = 256 << 20  # far from the 2 GiB that an Arrow array can hold
@@ -54,7 +54,7 @@ class MemoryPlan:
         """Chunks that fit the processor's cache, unless cutting each into a piece for every bucket makes crumbs."""
         return min(self.max_chunk_bytes, max(_CACHED_BYTES, math.isqrt(total_bytes * _PIECE_BYTES)))
 
-    def map(self, work: Callable[[Item], Result], tasks: Iterable[Item]) -> Iterator[Result]:
+    def map[Item, Result](self, work: Callable[[Item], Result], tasks: Iterable[Item]) -> Iterator[Result]:
         """`map`, on as many threads as the limit has room for."""
         return map(work, tasks) if self.tasks == 1 else map_ahead(work, tasks, max_tasks=self.tasks - 1)
 

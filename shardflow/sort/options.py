@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from shardflow.block import Block, Objects
 from shardflow.errors import add_context
@@ -11,8 +11,8 @@ from shardflow.sort.forms import Keyed, freeze
 from shardflow.sort.python_keys import plain_keys
 from shardflow.stages.base import RecordStage
 
-Key: TypeAlias = str | Sequence[str | tuple[str, str]] | Callable[[Any], Any] | None
-Layout: TypeAlias = Literal["contiguous", "interleaved"]
+type Key = str | Sequence[str | tuple[str, str]] | Callable[[Any], Any] | None
+type Layout = Literal["contiguous", "interleaved"]
 
 
 @dataclass(frozen=True)

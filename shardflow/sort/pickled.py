@@ -52,7 +52,7 @@ def pickle_all(values: Sequence[Any]) -> pa.Array:
     for value in values:
         try:
             pickler.dump(value)
-        except (pickle.PicklingError, AttributeError, TypeError):  # lambdas and local classes
+        except pickle.PicklingError, AttributeError, TypeError:  # lambdas and local classes
             body.seek(ends[-1])
             body.write(_pickle_with_code(value))
         pickler.clear_memo()

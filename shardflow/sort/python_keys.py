@@ -66,7 +66,7 @@ def typed_column(keys: list[Any]) -> pa.Array | None:
     for kind in _COLUMN_TYPES.get(kinds - {NoneType}, []):
         try:
             return pa.array(keys, kind)
-        except (OverflowError, UnicodeEncodeError, pa.ArrowInvalid):
+        except OverflowError, UnicodeEncodeError, pa.ArrowInvalid:
             continue
     return None
 
@@ -82,7 +82,7 @@ def dense_ranks(keys: list[Any], descending: bool) -> Indices:
             "one type that can be ordered"
         ) from error
     ordered = [comparable[index] for index in order]
-    steps = map(ne, ordered, ordered[1:])
+    steps = map(ne, ordered, ordered[1:], strict=False)
     if comparable is not keys:  # a class may define `<` alone, and then `!=` tells equal keys apart
         steps = (after < before if descending else before < after for before, after in pairwise(ordered))  # type: ignore[assignment]
     ranks = np.zeros(len(keys), np.int64)

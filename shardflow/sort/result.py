@@ -124,7 +124,7 @@ class _Share(Source):
                 batch = piece.load()
             else:
                 batch = piece.read(partial(_select, columns, self._starts[number], spans))
-            slices[number] = map(batch.slice, accumulate(map(len, spans), initial=0), map(len, spans))
+            slices[number] = map(batch.slice, accumulate(map(len, spans), initial=0), map(len, spans), strict=False)
         batch = arrow.joined([next(slices[number]) for number, _ in parts])
         return self._form.block(batch.columns, _positions([span for _, span in parts]), names)
 

@@ -152,7 +152,7 @@ def _field_of(records: list[Any], name: str, block: Block) -> list[Any]:
     values: list[Any] = []
     try:
         values.extend(record[name] for record in records)
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         record = records[len(values)]
         place = "a record" if block.positions is None else f"record {block.positions[len(values)]}"
         if hasattr(record, "keys"):

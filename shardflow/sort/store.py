@@ -45,7 +45,7 @@ class Budget:
         self._free = nbytes
         self._lock = threading.RLock()  # a garbage collection may give back while this thread takes
 
-    def charge(self, nbytes: int) -> "Charge | None":
+    def charge(self, nbytes: int) -> Charge | None:
         with self._lock:
             if nbytes > self._free:
                 return None
@@ -88,7 +88,7 @@ class Deferred(Held):
 
     __slots__ = ("_kept", "_lock", "_make", "_shelf")
 
-    def __init__(self, make: Callable[[], pa.RecordBatch], rows: int, nbytes: int, shelf: "Shelf") -> None:
+    def __init__(self, make: Callable[[], pa.RecordBatch], rows: int, nbytes: int, shelf: Shelf) -> None:
         self.rows, self.nbytes = rows, nbytes
         self._make, self._shelf = make, shelf
         self._kept: Held | None = None

@@ -1,7 +1,7 @@
 """The sample sort of one tensor that is spread over the ranks."""
 
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from shardflow.sort.splitters import (
     splitter_places,
 )
 
-Values: TypeAlias = Any
+type Values = Any
 """A NumPy array on the CPU, whose vectorised sort is ten times as fast as torch's, and a tensor elsewhere."""
 
 # Each dtype that can be sorted, and one that holds all its values and that NumPy and every device sort quickly.

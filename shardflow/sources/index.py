@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, TypeAlias
+from typing import Any
 
 import pyarrow as pa
 
@@ -31,7 +31,7 @@ _PREAMBLE = struct.Struct("<16sII")  # magic, version, CRC-32 of the rest
 _HEADER = b"shardflow.index"
 _FILE_COLUMNS = ["name", "size", "version"]
 
-Progress: TypeAlias = Callable[[int, int], None]
+type Progress = Callable[[int, int], None]
 """Called with the number of files done and their total."""
 
 

@@ -117,7 +117,7 @@ class Decode(RecordStage):
                 continue
             try:
                 decoded[field] = decoders[field].decode(data)
-            except (ImportError, MemoryError):  # no fault of the data
+            except ImportError, MemoryError:  # no fault of the data
                 raise
             except Exception as cause:  # parsers raise every kind of error on bad bytes
                 fault = f"cannot decode field {field!r} of {_describe(record)}: {cause}"

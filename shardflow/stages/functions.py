@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import compress, islice
 from operator import length_hint
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from shardflow.errors import add_context
 from shardflow.stages.base import RecordStage
 from shardflow.storage import redact
 
-Column: TypeAlias = Any
+type Column = Any
 """A key or index into a record, or a list of them, as torch's `input_col`."""
 
 _BOOL = frozenset({bool})

@@ -1,7 +1,7 @@
 """Encoded images to RGB pixels."""
 
 import io
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +13,10 @@ from shardflow.errors import CorruptDataError
 
 try:
     import simplejpeg
-except ModuleNotFoundError:  # it has no wheel for the newest Python
+except ModuleNotFoundError:  # it has no wheel for Python 3.15
     simplejpeg = None
 
-Pixels: TypeAlias = NDArray[np.uint8]
+type Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 1 << 27
 
@@ -48,7 +48,7 @@ def _decode_jpeg(data: bytes, size: int | None) -> Pixels | None:
         return None
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, KeyError):
+    except ValueError, KeyError:
         return None
     _check_pixels(width, height)
     if colorspace in ("CMYK", "YCCK"):

@@ -4,12 +4,9 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Generic, TypeVar
 
 from shardflow.storage.remote import CONNECTIONS
 from shardflow.threads import pool_size, thread_count
-
-Result = TypeVar("Result")
 
 RAMP_FACTOR = 8
 MAX_REQUESTS = 4 * CONNECTIONS
@@ -42,7 +39,7 @@ class Turn:
 
 
 @dataclass
-class Pending(Generic[Result]):
+class Pending[Result]:
     """Work in the CPU pool, or a download that will put it there."""
 
     nbytes: int
@@ -66,7 +63,7 @@ class Pending(Generic[Result]):
                 future.cancel()
 
 
-class Backlog(Generic[Result]):
+class Backlog[Result]:
     """Requests in order. Only those near the front are unpacked, so that `max_bytes` has room for more downloads."""
 
     def __init__(self, max_bytes: int) -> None:

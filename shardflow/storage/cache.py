@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 from uuid import uuid4
 
 from shardflow.storage.file import ByteRange, StoredFile
@@ -117,7 +116,7 @@ class Cache:
         return used
 
 
-CacheArgument: TypeAlias = Cache | str | os.PathLike[str] | None
+type CacheArgument = Cache | str | os.PathLike[str] | None
 
 
 def _on_disk(nbytes: int) -> int:

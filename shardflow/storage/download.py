@@ -66,7 +66,7 @@ async def download(
     runs = coalesce(ranges)
     starts, buffers = [start for start, _ in runs], [allocate(room + stop - start) for start, stop in runs]
     with meter.timed("fetch"):
-        await _all(map(fetch_run, starts, [buffer[room:] for buffer in buffers]))
+        await _all(map(fetch_run, starts, [buffer[room:] for buffer in buffers], strict=True))
 
     def view(start: int, stop: int) -> memoryview:
         run = bisect_right(starts, start) - 1

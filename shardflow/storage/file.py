@@ -1,10 +1,10 @@
 """A stored file as it was when listed, and what can go wrong with one."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from shardflow.storage.urls import redact
 
-ByteRange: TypeAlias = tuple[int, int]
+type ByteRange = tuple[int, int]
 """A start and a stop, as in a slice."""
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import fsspec
 from fsspec.asyn import get_loop
@@ -17,8 +17,6 @@ from fsspec.asyn import get_loop
 from shardflow.storage.file import StoredFile
 from shardflow.storage.retry import Retries, stall_seconds
 from shardflow.storage.urls import is_hidden, redact, split_glob
-
-Result = TypeVar("Result")
 
 CONNECTIONS = 32
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure",
@@ -29,11 +27,11 @@ _VERSION_FIELDS = ("generation", "ETag", "etag", "Last-Modified", "LastModified"
 _CALL_SECONDS = 1800
 
 
-def start(coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
+def start[Result](coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
     return asyncio.run_coroutine_threadsafe(coroutine, get_loop())
 
 
-def wait(coroutine: Coroutine[Any, Any, Result]) -> Result:
+def wait[Result](coroutine: Coroutine[Any, Any, Result]) -> Result:
     future = start(coroutine)
     try:
         return future.result()

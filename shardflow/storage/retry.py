@@ -5,12 +5,10 @@ import os
 import random
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from shardflow.storage.file import FileChangedError, StorageError
 from shardflow.storage.urls import redact
-
-Result = TypeVar("Result")
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 4.0
@@ -39,11 +37,11 @@ class Retries:
         self._failures = 0
         self._since = time.monotonic()
 
-    async def run(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
+    async def run[Result](self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         while True:
             try:
                 return await attempt()
-            except (FileChangedError, MemoryError):
+            except FileChangedError, MemoryError:
                 raise
             except Exception as error:
                 verdict = self._judge(error)

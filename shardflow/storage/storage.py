@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
@@ -22,12 +22,9 @@ from shardflow.storage.ranged import Held, RangedFile, Streamed
 from shardflow.storage.urls import is_local, redact
 from shardflow.threads import cpu_pool
 
-Tag = TypeVar("Tag")
-Result = TypeVar("Result")
-
 
 @dataclass(frozen=True)
-class Request(Generic[Tag]):
+class Request[Tag]:
     """Ranges of one file, with whatever the caller needs to make sense of them."""
 
     file: StoredFile
@@ -39,7 +36,7 @@ class Request(Generic[Tag]):
     """Spare bytes for the caller, at the front of the buffer of a request that has one range."""
 
 
-Work: TypeAlias = Callable[[Request[Tag], list[memoryview]], Result]
+type Work[Tag, Result] = Callable[[Request[Tag], list[memoryview]], Result]
 
 
 class Storage:
@@ -109,7 +106,7 @@ class Storage:
             file = self._first_seen[file]
         return await download(store, self._cache, file, ranges, meter, room, is_urgent)
 
-    def map_fetched(
+    def map_fetched[Tag, Result](
         self,
         work: Work[Tag, Result],
         requests: Iterable[Request[Tag]],
@@ -147,10 +144,12 @@ class Storage:
         finally:
             backlog.cancel()
 
-    def _read_and_work(self, work: Work[Tag, Result], request: Request[Tag], meter: Meter) -> Result:
+    def _read_and_work[Tag, Result](self, work: Work[Tag, Result], request: Request[Tag], meter: Meter) -> Result:
         return work(request, self.read_ranges(request.file, request.ranges, meter, request.room))
 
-    def _start(self, work: Work[Tag, Result], request: Request[Tag], meter: Meter, is_urgent: bool) -> Pending[Result]:
+    def _start[Tag, Result](
+        self, work: Work[Tag, Result], request: Request[Tag], meter: Meter, is_urgent: bool
+    ) -> Pending[Result]:
         file, ranges, pool = request.file, request.ranges, cpu_pool()
         nbytes = sum(stop - start for start, stop in ranges)
         growth = max(0, request.result_bytes - nbytes)

@@ -146,7 +146,7 @@ def run_opaque(
                 if not (is_full or can_run_ahead):
                     try:  # the pipe may change what it yielded once it is asked for more
                         results = [*map(value_copy, results)]
-                    except (NotPlain, RecursionError):
+                    except NotPlain, RecursionError:
                         results, is_full = pickled_copy(results) if in_worker else (results, True)
                 records += results
                 if is_full:

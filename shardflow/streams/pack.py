@@ -25,11 +25,11 @@ class _Documents(NamedTuple):
     indices: Indices
     afters: list[Callable[[int], Any]]
 
-    def extended(self, starts: Indices, indices: Indices, after: Callable[[int], Any]) -> "_Documents":
+    def extended(self, starts: Indices, indices: Indices, after: Callable[[int], Any]) -> _Documents:
         afters = self.afters + [after] * len(starts)
         return _Documents(np.append(self.starts, starts), np.append(self.indices, indices), afters)
 
-    def past(self, end: int) -> "_Documents":
+    def past(self, end: int) -> _Documents:
         """Those still needed once the tokens before `end` are dropped."""
         kept = self._last_before(end)
         return _Documents(self.starts[kept:] - end, self.indices[kept:], self.afters[kept:])

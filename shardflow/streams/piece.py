@@ -4,14 +4,14 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 from shardflow.block import Block, concat
 
-Cursor: TypeAlias = Any
+type Cursor = Any
 """Where a stream goes on: a few nested integers that survive JSON. None is the start."""
 
-Pieces: TypeAlias = "Generator[Piece, None, None]"
+type Pieces = Generator[Piece]
 
 
 class Piece(NamedTuple):
@@ -23,7 +23,7 @@ class Piece(NamedTuple):
     block: Block
     after: Callable[[int], Cursor]
 
-    def slice(self, start: int, stop: int) -> "Piece":
+    def slice(self, start: int, stop: int) -> Piece:
         if stop - start == len(self.block):
             return self
         after = self.after

@@ -72,14 +72,14 @@ class Spans(NamedTuple):
     step: int
 
     @classmethod
-    def of(cls, positions: range, bounds: Indices) -> "Spans":
+    def of(cls, positions: range, bounds: Indices) -> Spans:
         """`positions`, cut where units end."""
         edges = np.clip(-((positions.start - bounds) // positions.step), 0, len(positions))
         filled = np.flatnonzero(np.diff(edges))
         return cls(positions.start + edges[filled] * positions.step, np.diff(edges)[filled], positions.step)
 
     @classmethod
-    def of_runs(cls, starts: Indices, stops: Indices, bounds: Indices) -> "Spans":
+    def of_runs(cls, starts: Indices, stops: Indices, bounds: Indices) -> Spans:
         """Runs of consecutive positions, cut where units end."""
         first = bounds.searchsorted(starts, "right") - 1
         parts = bounds.searchsorted(stops) - first
@@ -87,16 +87,16 @@ class Spans(NamedTuple):
         begins = np.maximum(bounds[units], np.repeat(starts, parts))
         return cls(begins, np.minimum(bounds[units + 1], np.repeat(stops, parts)) - begins, 1)
 
-    def at(self, index: Any) -> "Spans":
+    def at(self, index: Any) -> Spans:
         return Spans(self.starts[index], self.counts[index], self.step)
 
-    def between(self, start: int, stop: int | None = None) -> "Spans":
+    def between(self, start: int, stop: int | None = None) -> Spans:
         """The positions from the `start`th to the `stop`th."""
         offsets = offsets_of(self.counts)
         edges = np.clip(offsets, start, stop)
         return Spans(self.starts + (edges - offsets)[:-1] * self.step, np.diff(edges), self.step).at(np.diff(edges) > 0)
 
-    def onward_from(self, position: int | None) -> "Spans":
+    def onward_from(self, position: int | None) -> Spans:
         if position is None:
             return self
         span = int(np.flatnonzero((self.starts <= position) & (position < self.starts + self.counts * self.step))[0])
@@ -188,7 +188,7 @@ class Scan(Stream):
         spans = self._spans(run)
         if not self.selection.shuffle:
             return int(spans.between(count).starts[0]), 0
-        starts = offsets_of([window.counts.sum() for window in self._windows(spans)])
+        starts = offsets_of([int(window.counts.sum()) for window in self._windows(spans)])
         number = int(np.searchsorted(starts, count, "right")) - 1
         return number, count - int(starts[number])
 

@@ -70,7 +70,7 @@ class Hand(NamedTuple):
         start = self.instance * size + min(self.instance, larger)
         return places[start : start + size + (self.instance < larger)]
 
-    def after(self, records: int) -> "Hand":
+    def after(self, records: int) -> Hand:
         """This hand for a stream that follows `records` others, so that the odd records do not all go one way."""
         return self._replace(instance=(self.instance - records) % self.instances)
 
@@ -109,7 +109,7 @@ class Traits:
     """Another epoch over the same files may give other records."""
     endless: bool = False
 
-    def counting(self, length: int | None, **changes: Any) -> "Traits":
+    def counting(self, length: int | None, **changes: Any) -> Traits:
         """These traits for a stream of another length."""
         return replace(self, length=length, seekable=self.seekable and length is not None, members=None, **changes)
 
@@ -156,10 +156,10 @@ class Stream(ABC):
     def reader(self, run: Run, cursor: Cursor = None) -> Reader:
         return Reader(self.pieces(run, cursor), cursor or None)
 
-    def head(self, count: int) -> "Stream":
+    def head(self, count: int) -> Stream:
         return Slice(self, 0, count, self.traits.salt)
 
-    def deal(self, hand: Hand) -> "Stream":
+    def deal(self, hand: Hand) -> Stream:
         """One instance's share. In this general form every instance reads up to its last record."""
         length = self.traits.length
         if length is not None and hand.dealing is not Dealing.STRIDE:
@@ -169,14 +169,14 @@ class Stream(ABC):
             raise ValueError("sharding_filter(contiguous=True) needs a known length; move it nearer to the source")
         return Stride(self, hand)
 
-    def shuffled(self, shuffle: Shuffle) -> "Stream":
+    def shuffled(self, shuffle: Shuffle) -> Stream:
         return WindowShuffle(self, shuffle)
 
     def sorted_shares(self) -> tuple[int, int] | None:
         """If this is, record for record, one share of a sort: the lengths of its shortest and longest share."""
         return None
 
-    def reordered(self, starts: Indices, stops: Indices) -> "Stream":
+    def reordered(self, starts: Indices, stops: Indices) -> Stream:
         """These runs of its records in this order. Only where `sorted_shares` is known."""
         raise NotImplementedError
 

@@ -48,7 +48,7 @@ class Costs:
         self.start = perf_counter()
         self.place = os.getpid(), threading.get_ident()
 
-    def hand_over(self) -> "Costs":
+    def hand_over(self) -> Costs:
         """The costs so far. These start again from nothing."""
         spent = copy.copy(self)
         spent.seconds = self.seconds.copy()

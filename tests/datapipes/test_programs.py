@@ -16,7 +16,6 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
-from torch.utils.data.datapipes import iter as torch_pipes
 
 from tests.support.ranks import run_ranks
 
@@ -57,11 +56,8 @@ def folder(tmp_path_factory):
 def under_torchdata(*arguments):
     if not TORCHDATA.is_dir():
         pytest.skip("torchdata 0.9 is not installed; `make test` installs it")
-    python = os.environ.get("SHARDFLOW_TORCHDATA_PYTHON", sys.executable)
-    if python == sys.executable and not hasattr(torch_pipes, "RoutedDecoder"):
-        pytest.skip("torchdata 0.9 cannot be imported with this torch; `make test-newest` runs it on an older one")
     environment = os.environ | {"PYTHONPATH": str(TORCHDATA), "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run([python, *arguments], env=environment, capture_output=True, text=True, timeout=200)
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -57,7 +57,7 @@ def sort_blocks(blocks, peers=None, shares=None, identity=None, meter=None, **ar
 
 def blocks_in(result, share=0):
     source = result.source(share)
-    return list(source.read(map(range, source.bounds[:-1], source.bounds[1:]), ReadOptions()))
+    return list(source.read(map(range, source.bounds[:-1], source.bounds[1:], strict=True), ReadOptions()))
 
 
 def records_in(result, share=0):

@@ -141,7 +141,7 @@ def test_tar_samples_stay_samples(tmp_path, key, memory_limit):
                 member.size = len(data)
                 tar.addfile(member, io.BytesIO(data))
     source = WebDatasetFiles(str(tmp_path / "shard.tar")).open(Meter())
-    blocks = list(source.read(map(range, source.bounds[:-1], source.bounds[1:]), ReadOptions()))
+    blocks = list(source.read(map(range, source.bounds[:-1], source.bounds[1:], strict=True), ReadOptions()))
     result = concat(blocks_in(sort_blocks(blocks, key=key, memory_limit=memory_limit)))
     assert type(result) is type(blocks[0])
     assert result.records() == sorted(concat(blocks).records(), key=key if callable(key) else itemgetter(key))
@@ -263,7 +263,7 @@ def test_memory_stays_within_the_limit_when_the_largest_records_have_neighbourin
 
         before = pa.default_memory_pool().max_memory()
         source = sort_blocks(blocks(), key=["group", "id"], memory_limit=limit).source(0)
-        spans = map(range, source.bounds[:-1], source.bounds[1:])
+        spans = map(range, source.bounds[:-1], source.bounds[1:], strict=True)
         ids = [i for block in source.read(spans, ReadOptions()) for i in block.table["id"].to_pylist()]
         assert ids == sorted(range(80_000), key=lambda i: i % 100)
         return pa.default_memory_pool().max_memory() - before

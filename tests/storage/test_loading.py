@@ -79,7 +79,7 @@ for count in 1, 30, 60:
         break
     assert os.wait()[1] == 0
 """
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]  # newer Pythons warn of the fork
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]  # Python warns of the fork
     result = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert (result.returncode, result.stdout.split(), result.stderr) == (0, ["1", "30", "60"], "")
 

@@ -90,7 +90,7 @@ class _Ranks:
                 try:
                     returned, value = cloudpickle.loads(connection.recv_bytes())
                     results[rank] = value if returned else value.rebuild(f"test rank {rank}")
-                except (EOFError, ConnectionResetError):
+                except EOFError, ConnectionResetError:
                     returned, results[rank] = False, Died(rank)
                 if not returned:
                     faults.append(results[rank])
@@ -135,7 +135,7 @@ def _fork_server():
 def _serve(descriptor):
     for name in _PRELOADED:
         importlib.import_module(name)
-    multiprocessing.set_start_method("fork")  # for torch's DataLoader; from Python 3.14 on it is not the default
+    multiprocessing.set_start_method("fork")  # for torch's DataLoader, which is given local functions
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=descriptor)

@@ -39,4 +39,4 @@ def from_index(index: Index) -> tuple[list[Summary], list[str]]:
     encoded = index.details["schema"].combine_chunks()
     schemas = map(encoded.dictionary.to_pylist().__getitem__, encoded.indices.to_pylist())
     *fields, partitions = (index.details[name].to_pylist() for name in _DETAILS.names[1:])
-    return list(map(Summary, schemas, *fields)), partitions
+    return list(map(Summary, schemas, *fields, strict=True)), partitions

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pyarrow import acero
 
-Predicate: TypeAlias = tuple[str, str, Any]
-Filters: TypeAlias = pc.Expression | Sequence[Predicate] | Sequence[Sequence[Predicate]]
+type Predicate = tuple[str, str, Any]
+type Filters = pc.Expression | Sequence[Predicate] | Sequence[Sequence[Predicate]]
 
 _MORE_THAN_COMPARISONS = re.compile(r"!=|nan|false|\.\.\.|\w(?<!is_in)\(")
 

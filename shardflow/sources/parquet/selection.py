@@ -25,7 +25,7 @@ class Selection:
         self._may_keep_nan = row_filter and row_filter.may_keep_nan(needed)
         self._leaves: dict[bytes, list[list[int]]] = {}
 
-    def narrowed(self, columns: Sequence[str] | None) -> "Selection":
+    def narrowed(self, columns: Sequence[str] | None) -> Selection:
         if columns is None:
             return self
         looked_at = set(columns)

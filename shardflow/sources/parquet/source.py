@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,8 +14,6 @@ from shardflow.sources.parquet.footers import Footer, Footers
 from shardflow.sources.parquet.reading import Reading, Visit
 from shardflow.sources.parquet.selection import Selection
 from shardflow.storage import Storage
-
-Item = TypeVar("Item")
 
 _FIRST_LOOKAHEAD = 16
 _MAX_LOOKAHEAD = 128
@@ -107,7 +104,7 @@ class ParquetSource(FileSource):
             else:
                 meter.count("skipped", sum(map(len, same)))
 
-    def _with_footers(
+    def _with_footers[Item](
         self, items: Iterable[tuple[int, Item]], meter: Meter
     ) -> Iterator[tuple[int, Item, Footer | None]]:
         """Adds to each file number its footer. Those that are not held are fetched many at a time."""

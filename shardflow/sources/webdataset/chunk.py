@@ -1,7 +1,7 @@
 """Some bytes of a tar, and the first sifting of them for headers, which needs no knowledge of what came before."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from shardflow import wire
 from shardflow.block import Indices, offsets_of
 
-Bytes: TypeAlias = NDArray[np.uint8]
+type Bytes = NDArray[np.uint8]
 
 BLOCK = 512
 CHECKSUM, PREFIX = np.s_[148:156], np.s_[345:500]
@@ -58,7 +58,7 @@ class Chunk:
         return self._candidates
 
     @classmethod
-    def joined(cls, parts: Sequence["Chunk"]) -> "Chunk":
+    def joined(cls, parts: Sequence[Chunk]) -> Chunk:
         if len(parts := [part for part in parts if len(part)]) <= 1:
             return parts[0] if parts else cls(b"")
         starts, last = offsets_of(list(map(len, parts)))[:-1], parts[-1]
@@ -69,7 +69,8 @@ class Chunk:
             whole = cls(join([part.data for part in parts]))
         if last._candidates and not (starts % BLOCK).any():
             rows, *others = zip(*(part.candidates() for part in parts), strict=True)
-            whole._candidates = Candidates(*map(np.concatenate, [list(map(np.add, rows, starts // BLOCK)), *others]))
+            shifted = list(map(np.add, rows, starts // BLOCK, strict=True))
+            whole._candidates = Candidates(*map(np.concatenate, [shifted, *others]))
         return whole
 
 

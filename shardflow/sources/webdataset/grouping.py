@@ -57,7 +57,7 @@ class Groups:
     def keys(self) -> pa.ChunkedArray:
         return self.files["key"].take(self.offsets[:-1])
 
-    def slice(self, start: int, stop: int) -> "Groups":
+    def slice(self, start: int, stop: int) -> Groups:
         offsets = self.offsets[start : stop + 1]
         return Groups(self.files[offsets[0] : offsets[-1]], offsets - offsets[0])
 

@@ -7,7 +7,6 @@ stored inside this one.
 
 import re
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow.compute as pc
@@ -17,7 +16,7 @@ from shardflow.block import Indices
 from shardflow.sources.webdataset import slots
 from shardflow.sources.webdataset.chunk import BLOCK, CHECKSUM, PREFIX, Bytes, Chunk
 
-Names: TypeAlias = NDArray[np.bytes_]
+type Names = NDArray[np.bytes_]
 
 MAX_NAME_BYTES = 4096
 

@@ -21,15 +21,24 @@ MAX_MEMBER_BYTES = 1 << 30
 _MAX_ENTRY_BYTES = MAX_MEMBER_BYTES + (64 << 10)  # with its headers
 _CHUNK_BYTES = 4 << 20
 INFLATE_STEP = 64 << 10
+
+
+def _zstd_inflater() -> Any:
+    from compression import zstd  # only here, since many Pythons are built without it
+
+    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})  # as `zstd --long` allows
+
+
 _INFLATERS: dict[bytes, Callable[[], Any]] = {
     rb"\x1f\x8b\x08": partial(zlib.decompressobj, 31),
     rb"BZh[1-9]1AY&SY": bz2.BZ2Decompressor,
     rb"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, memlimit=MAX_MEMBER_BYTES),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _zstd_inflater,  # pzstd starts with a skippable frame
 }
 
 
 def iterate_tar(stream: IO[bytes], name: str = "the tar stream") -> Iterator[tuple[str, bytes]]:
-    """The name and bytes of each regular file in a plain, gzip, bzip2 or xz tar. `name` appears in errors.
+    """The name and bytes of each regular file in a plain, gzip, bzip2, xz or zstd tar. `name` appears in errors.
 
     Unlike `tarfile`, it raises `CorruptDataError` for an archive that is cut short, wherever the cut falls.
     """
@@ -95,7 +104,9 @@ def _check_end(chunks: Iterable[Chunk], name: str, start: int, *, in_entry: bool
                     "Join tars with `tar --concatenate`, not `cat`"
                 )
             if not start:
-                raise CorruptDataError(f"{name} is not a plain, gzip, bzip2 or xz tar: no valid header at offset 0")
+                raise CorruptDataError(
+                    f"{name} is not a plain, gzip, bzip2, xz or zstd tar: no valid header at offset 0"
+                )
             raise CorruptDataError(f"{name} is corrupt: no valid tar header at offset {start}")
         offset += len(data)
     if offset < start + 2 * BLOCK or offset % BLOCK:
@@ -135,7 +146,9 @@ def _inflate(chunks: Iterable[Chunk], make: Callable[[], Any], name: str) -> Ite
             inflater = inflater or make()
             try:
                 piece = inflater.decompress(data, _CHUNK_BYTES)
-            except (zlib.error, lzma.LZMAError, OSError) as error:
+            except MemoryError:
+                raise
+            except Exception as error:  # each format has a class of its own
                 span = f"between offset {offset} and {offset + len(step)}"
                 raise CorruptDataError(f"{name} is corrupt: decompression fails {span} ({error})") from None
             if inflater.eof:

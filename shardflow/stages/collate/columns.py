@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, repeat
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ import torch
 from shardflow import arrow, wire
 from shardflow.block import offsets_of
 
-Collated: TypeAlias = tuple[Sequence[Any], list[Any] | None]
+type Collated = tuple[Sequence[Any], list[Any] | None]
 """One column's value in each batch and, if it was padded, its mask in each."""
 
 NUMBERS = (bool, int, float, np.number, np.bool_)

@@ -55,7 +55,7 @@ class Collate(RecordStage):
         self._columns.check_names(names := table.column_names)
         if self._columns.fill_null is None:
             return table
-        return pa.table(list(map(self._columns.filled, names, table.columns)), names)
+        return pa.table(list(map(self._columns.filled, names, table.columns, strict=True)), names)
 
     def _makers(self, table: pa.Table, offsets: list[int], in_place: bool) -> tuple[list[Maker], int]:
         """With the batches' size in bytes."""

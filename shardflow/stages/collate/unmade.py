@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any
 
 from shardflow.block import Block, Indices, Objects
 from shardflow.collector import collector_paused
 
-Maker: TypeAlias = Callable[[], list[Any]]
+type Maker = Callable[[], list[Any]]
 
 
 class Unmade(Block):

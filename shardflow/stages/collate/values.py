@@ -58,7 +58,7 @@ class ValueCollator:
                 raise ValueError(f"collate(): column {name!r} has the shapes {sorted(shapes)}; give pad=, or resize")
             try:  # torch.stack's threads would spin against those that read and decode
                 arrays = list(map(np.asarray, values))
-            except (TypeError, RuntimeError):  # bfloat16, a gradient or another device
+            except TypeError, RuntimeError:  # bfloat16, a gradient or another device
                 return [default_collate(values)], None
             return self.columns.wrapped([_stacked(arrays)]), None
         return [values], None

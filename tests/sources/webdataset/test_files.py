@@ -7,6 +7,7 @@ import pickle
 import random
 import shutil
 import tarfile
+from compression import zstd
 from itertools import pairwise
 from pathlib import Path
 
@@ -105,8 +106,8 @@ def test_random_shards_give_webdatasets_samples_with_or_without_an_index(tmp_pat
     assert read(path, fields=["CLS", ".seg.png"]) == read(path, fields=["cls", "seg.png"], index=index) == chosen
 
 
-@pytest.mark.parametrize("compress", [bz2.compress, lzma.compress])
-def test_bzip2_and_xz_shards_are_read(tmp_path, compress):
+@pytest.mark.parametrize("compress", [bz2.compress, lzma.compress, zstd.compress])
+def test_bzip2_xz_and_zstd_shards_are_read(tmp_path, compress):
     path = write(tmp_path / "a.tar", numbered_members(range(20)), compress)
     assert read(path) == read(path, index=indexed(path, tmp_path)) == webdataset_samples(path)
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tarfile
 import tracemalloc
+from compression import zstd
 
 import pytest
 
@@ -15,7 +16,17 @@ from shardflow.sources.webdataset import iterate_tar
 from tests.support.tars import numbered_members, tar_bytes
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
-COMPRESSORS = [gzip.compress, bz2.compress, lzma.compress]
+
+
+def zstd_with_checksum(data):
+    return zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1})
+
+
+def zstd_after_a_skippable_frame(data):
+    return b"\x50\x2a\x4d\x18\4\0\0\0size" + zstd_with_checksum(data)
+
+
+COMPRESSORS = [gzip.compress, bz2.compress, lzma.compress, zstd_with_checksum, zstd_after_a_skippable_frame]
 
 
 class Trickle(io.BytesIO):
