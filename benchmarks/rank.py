@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import multiprocessing
 import os
 import pickle
 import sys
@@ -63,4 +64,5 @@ def serve(connection: Connection, contender: str, store: str) -> None:
 
 
 if __name__ == "__main__":
+    multiprocessing.set_start_method("fork")  # by default each of a peer's workers would import torch on the clock
     serve(Connection(int(sys.argv[1])), *sys.argv[2:])
