@@ -32,9 +32,9 @@ def options(name: str, description: str | None, *, epochs: int, learning_rate: f
 
 @contextmanager
 def join_ranks() -> Iterator[torch.device]:
-    """Joins torchrun's ranks, if there are any, and gives this rank's device."""
+    """Joins torchrun's ranks, if there are any, and gives this rank's device: a GPU if there is one for each."""
     device = torch.device("cpu")
-    if torch.cuda.is_available():
+    if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
     if "RANK" not in os.environ or dist.is_initialized():

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataChunk
 
@@ -268,6 +269,8 @@ def estimate_bytes(value: Any, depth: int = 4) -> int:
     if depth and isinstance(value, list | tuple) and value:
         sample = value[:: len(value) // 8 + 1]
         return sys.getsizeof(value) + sum(map(estimate_bytes, sample, repeat(depth - 1))) * len(value) // len(sample)
+    if isinstance(value, torch.Tensor) and value.is_sparse:
+        return 100 + value._nnz() * (value.itemsize + 8 * value.ndim)  # `nbytes` raises for a sparse tensor
     if isinstance(nbytes := getattr(value, "nbytes", None), int):
         return 100 + nbytes
     if hasattr(value, "getbands"):  # a Pillow image

@@ -26,6 +26,13 @@ _libc = ctypes.CDLL(None, use_errno=True)
 np.empty(16 << 20, np.uint8)
 
 
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it is a tensor with values in host memory, which its dtype, shape and strides describe in full."""
+    if type(value) is not torch.Tensor or value.requires_grad or not value.is_cpu:
+        return False
+    return value.layout is torch.strided and not (value.is_quantized or value.is_nested) and value.numel() > 0
+
+
 def _tensor_from_bytes(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(data).view(dtype).reshape(shape)
 
@@ -33,9 +40,7 @@ def _tensor_from_bytes(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, .
 class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # torch's own pickle of a tensor takes 100 µs and carries the whole storage of a view.
-        if type(value) is not torch.Tensor or value.requires_grad or not value.is_cpu:
-            return NotImplemented
-        if value.layout != torch.strided or value.is_quantized or value.is_nested or not value.numel():
+        if not is_plain_tensor(value):
             return NotImplemented
         dense = value.resolve_conj().resolve_neg().contiguous()
         data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()

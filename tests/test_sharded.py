@@ -33,14 +33,15 @@ def messages():
     return dist.group.WORLD._get_sequence_number_for_group()
 
 
-def check_random_case(seed):
+def check_random_case(seed, device="cpu"):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     shape = [rng.choice([0, 1, 2, 3, 5, 5, 7, 7]) for _ in range(rng.randint(1, 3))]
     name, dim, options = random_call(rng, len(shape))
     cut = rng.randrange(len(shape))
     sizes = random_sizes(rng, shape[cut])
-    whole = (torch.rand(shape) < 0.9) if name == "all" else torch.randn(shape, dtype=torch.float64).requires_grad_()
+    whole = torch.randn(shape, dtype=torch.float64, device=device)
+    whole = whole < 1.3 if name == "all" else whole.requires_grad_()
     piece = own(whole, sizes, cut).detach().requires_grad_(whole.requires_grad)
 
     before = messages()

@@ -80,6 +80,8 @@ def _sortable_copy(tensor: torch.Tensor) -> Values:
         tensor = tensor.view(torch.int64) ^ _SIGN_BIT
     copy = _empty(len(tensor), _SORTED_AS[tensor.dtype], tensor.device)
     torch.as_tensor(copy).copy_(tensor)
+    if isinstance(copy, torch.Tensor) and copy.is_floating_point():
+        copy.masked_fill_(copy.isnan(), torch.nan)  # CUDA sorts a NaN whose sign bit is set before all numbers
     return copy
 
 

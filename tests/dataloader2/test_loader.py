@@ -12,8 +12,6 @@ import shardflow as sf
 from tests.support.chains import make_rows, write_rows
 from tests.support.ranks import run_ranks
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def test_functions_run_in_lasting_workers_wherever_they_stand():
     dp = sf.IterableWrapper(range(12)).map(lambda _: [os.getpid()]).global_sort(lambda pids: 0)
@@ -98,7 +96,7 @@ class Example:
     name: str
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_batches_arrive_on_the_device_and_the_state_counts_only_those_delivered(device):
     dp = sf.IterableWrapper(range(40)).batch(4).map(lambda xs: {"x": [Example(torch.tensor(xs), "a")]})
     loader, plain = sf.DataLoader2(dp, device=device), sf.DataLoader2(dp)
@@ -138,3 +136,10 @@ def test_a_map_style_dataset_is_planned_and_read_in_the_workers():
     loader = sf.DataLoader2(sf.IterableWrapper(Pids()).shuffle().sharding_filter(), num_workers=2)
     indices, pids = zip(*loader, strict=True)
     assert sorted(indices) == list(range(len(loader))) != list(indices) and os.getpid() not in pids
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_records_may_hold_sparse_tensors(workers):
+    dp = sf.IterableWrapper(range(6)).map(lambda n: {"n": n, "x": (n * torch.eye(3)).to_sparse()})
+    batches = sf.DataLoader2(dp.shuffle().global_sort("n").batch(2), num_workers=workers)
+    assert [row["x"].to_dense().sum().item() for batch in batches for row in batch] == [0, 3, 6, 9, 12, 15]

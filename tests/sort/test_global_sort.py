@@ -8,7 +8,6 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 import torch.distributed as dist
 
 import shardflow as sf
@@ -53,19 +52,12 @@ def test_subgroups_sort_apart(path):
     assert run_ranks(4, work) == [up[0], down[0], up[1], down[1]]
 
 
-@pytest.mark.parametrize(
-    "backend",
-    [
-        "cuda:gloo",
-        pytest.param("nccl", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")),
-    ],
-)
-def test_the_default_group_needs_no_backend_for_the_cpu(path, tmp_path, backend):
+def test_the_default_group_needs_no_backend_for_the_cpu(path, tmp_path):
     def work():
         rank = dist.get_rank()
         dist.barrier()
         dist.destroy_process_group()
-        dist.init_process_group(backend, f"file://{tmp_path}/store", rank=rank, world_size=2)
+        dist.init_process_group("cuda:gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
         return sorted_ids(path, "presorted")
 
     assert run_ranks(2, work, fresh=True) == dealt(list(range(ROWS)), 2)

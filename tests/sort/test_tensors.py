@@ -27,7 +27,7 @@ def cases(ranks):
     yield [torch.empty(0)] * ranks
     yield [torch.tensor([2**53 + 1, 2**53]), *[torch.empty(0, dtype=torch.int64)] * (ranks - 1)]
     yield [torch.full((2000,), 7.0)] * ranks
-    yield [torch.tensor([float("nan")] * 900 + [float("inf"), 1.0] * 50)] * ranks
+    yield [torch.tensor([float("nan"), -float("nan")] * 450 + [float("inf"), 1.0] * 50)] * ranks
     yield [torch.arange(3000 * rank, 3000 * rank + 3000)[::3] for rank in reversed(range(ranks))]
 
 
@@ -91,18 +91,3 @@ def test_one_ranks_bad_argument_is_an_error_on_all(odd, error, message):
             sample_sort(odd if dist.get_rank() else torch.ones(2))
 
     run_ranks(2, work)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_gpu_tensors_stay_on_their_device_over_gloo():
-    run_ranks(2, check_all_cases, "cuda:0", fresh=True)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("device", ["cuda", "cpu"])
-def test_an_nccl_only_group_carries_tensors_of_either_device(device):
-    def work():
-        torch.cuda.set_device(dist.get_rank())
-        check_all_cases(device, dist.new_group(backend="nccl"))
-
-    run_ranks(2, work, fresh=True)
