@@ -223,7 +223,7 @@ def test_ddp_trains_on_every_record_of_a_chain_of_unknown_length(tmp_path, defau
                 model(batch["id"][:, None].float()).sum().backward()
                 stats.update({"id": batch["id"]})
                 ids += batch["id"].tolist()
-            assert stats.reduce()["id"].count == 2000
+            assert (summary := stats.reduce()["id"]).count == 2000, summary
             epochs.append(ids)
         check_all_cases("cuda")
         return epochs

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, MutableMapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NoReturn
 
 import torch
 
@@ -49,9 +49,11 @@ class DeviceCopier:
     def next(self) -> Piece | None:
         if (finish := self._ahead or self._begin_copy()) is None:
             return None
-        piece = finish()
-        self._ahead = self._begin_copy()
-        return piece
+        try:
+            self._ahead = self._begin_copy()  # first, so that making it overlaps the sending of this one
+        except Exception as error:  # it is due after the batches before it
+            self._ahead = partial(_raise, error)
+        return finish()
 
     def _begin_copy(self) -> Callable[[], Piece] | None:
         if (piece := self._source()) is None:
@@ -77,6 +79,10 @@ class DeviceCopier:
             return Piece(Objects(map_tensors(records, arrived)), piece.after)
 
         return finish
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 class _Parcel:
@@ -117,6 +123,6 @@ def _side_stream(device: torch.device) -> torch.Stream:
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     """The values in the order in which `empty_like` lays them out, so that channels-last stays so."""
     if tensor.is_contiguous():
-        return tensor.flatten()
+        return tensor if tensor.ndim == 1 else tensor.flatten()  # each call into torch gives up the GIL
     has_gaps_or_repeats = torch.empty_like(tensor, device="meta").stride() != tensor.stride()
     return (tensor.clone() if has_gaps_or_repeats else tensor).as_strided((tensor.numel(),), (1,))

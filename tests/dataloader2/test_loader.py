@@ -106,6 +106,15 @@ def test_batches_arrive_on_the_device_and_the_state_counts_only_those_delivered(
         assert pixels.is_meta or torch.equal(pixels.cpu(), expected["x"][0].pixels)
 
 
+def test_copying_ahead_delivers_as_many_batches_before_an_error():
+    dp = sf.IterableWrapper(range(400)).batch(4).map(lambda xs: torch.tensor(1 / (xs[0] - 200)))
+    plain, copied = [], []
+    for batches, device in (plain, None), (copied, "cpu"):
+        with pytest.raises(ZeroDivisionError):
+            batches.extend(sf.DataLoader2(dp, device=device))
+    assert copied == plain and len(plain) == 50
+
+
 def test_classes_made_in_a_function_come_back_from_workers_as_themselves():
     @dataclass
     class Point:
