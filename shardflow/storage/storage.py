@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from shardflow.meter import Meter
 from shardflow.storage import local, remote
-from shardflow.storage.ahead import MAX_REQUESTS, RAMP_FACTOR, Backlog, Pending, Ramp, Turn
+from shardflow.storage.ahead import MAX_REQUESTS, Backlog, Pending, Ramp, Turn
 from shardflow.storage.cache import Cache, CacheArgument
 from shardflow.storage.download import download
 from shardflow.storage.file import ByteRange, StoredFile
@@ -132,7 +132,7 @@ class Storage:
                 while backlog and (
                     len(backlog) >= (ramp.local_requests if local_file else ramp.requests)
                     or backlog.is_full
-                    or (drawn >= RAMP_FACTOR and backlog.first.is_done())  # drawing may itself wait for the store
+                    or (drawn > 1 and backlog.first.is_done())  # drawing may itself wait for the store
                 ):
                     drawn = 0
                     yield backlog.first.result()

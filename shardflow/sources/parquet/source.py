@@ -81,15 +81,14 @@ class ParquetSource(FileSource):
     def read(self, spans: Iterable[range], options: ReadOptions) -> Iterator[Block]:
         # Which rows a corrupt page costs must not depend on what the caller looks at.
         selection = self._selection if self._skip else self._selection.narrowed(options.columns)
-        return Reading(self._storage, selection, options, self._skip).blocks(
-            self._visits(spans, selection, options.meter)
-        )
+        return Reading(self._storage, selection, options, self._skip).blocks(self._visits(spans, selection, options))
 
-    def _visits(self, spans: Iterable[range], selection: Selection, meter: Meter) -> Iterator[Visit]:
+    def _visits(self, spans: Iterable[range], selection: Selection, options: ReadOptions) -> Iterator[Visit]:
+        meter, lookahead = options.meter, _FIRST_LOOKAHEAD if options.ramp else _MAX_LOOKAHEAD
         by_unit = groupby(spans, lambda span: int(self.bounds.searchsorted(span.start, "right")) - 1)
         numbered = ((int(self.files[unit]), (unit, list(same))) for unit, same in by_unit)
         possible: dict[int, Collection[int]] = {}
-        for number, (unit, same), footer in self._with_footers(numbered, meter):
+        for number, (unit, same), footer in self._with_footers(numbered, meter, lookahead):
             entry, group = self._entries[number], int(self._groups[unit])
             if footer and selection.filter and not self._pruned:
                 if number not in possible:
@@ -105,10 +104,10 @@ class ParquetSource(FileSource):
                 meter.count("skipped", sum(map(len, same)))
 
     def _with_footers[Item](
-        self, items: Iterable[tuple[int, Item]], meter: Meter
+        self, items: Iterable[tuple[int, Item]], meter: Meter, most: int = _MAX_LOOKAHEAD
     ) -> Iterator[tuple[int, Item, Footer | None]]:
-        """Adds to each file number its footer. Those that are not held are fetched many at a time."""
-        remaining, most = iter(items), _FIRST_LOOKAHEAD
+        """Adds to each file number its footer. Those that are not held are fetched many at a time, `most` at first."""
+        remaining = iter(items)
         while True:
             batch, summaries, nbytes = [], {}, 0
             for item in islice(remaining, most):
