@@ -1,9 +1,17 @@
 """The interface of a stage that turns each block into blocks."""
 
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextvars import ContextVar
+from multiprocessing.context import get_spawning_popen
+from typing import Any, SupportsIndex
+
+import cloudpickle
 
 from shardflow.block import Block, concat
+
+_is_being_pickled = ContextVar("is_being_pickled", default=False)
 
 
 class RecordStage(ABC):
@@ -55,3 +63,13 @@ class RecordStage(ABC):
 
     def __repr__(self) -> str:
         return self.identity()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """torch's DataLoader starts its workers with a plain pickle of the pipe, which cannot hold a lambda."""
+        if get_spawning_popen() and not _is_being_pickled.get():
+            with _is_being_pickled.set(True):
+                try:
+                    pickle.dumps(self)
+                except pickle.PicklingError:
+                    return pickle.loads, (cloudpickle.dumps(self),)
+        return super().__reduce_ex__(protocol)

@@ -79,6 +79,19 @@ def test_spawned_workers_know_their_rank(files, as_dataset):
     assert_fresh_epochs(run_ranks(2, epochs, timeout=120))
 
 
+def test_lambdas_reach_the_workers_that_python_starts_by_default():
+    class Module:
+        def __init__(self):
+            self.factor = 3
+            self.pipe = sf.IterableWrapper(range(20)).sharding_filter().map(self.scale).filter(lambda x: x % 2 > 0)
+
+        def scale(self, x):
+            return x * self.factor
+
+    loader = torch_loader(Module().pipe, num_workers=2, multiprocessing_context="forkserver")
+    assert sorted(loader) == list(range(3, 60, 6))
+
+
 def test_our_stages_and_torchs_can_stand_in_any_order_under_torchs_loader():
     def numbers():
         return sf.IterableWrapper(range(30))
