@@ -42,7 +42,7 @@ def mean(
     if piece.is_local:
         return piece.reduced(piece.local.mean(piece.dims, keepdim=True), keepdim)
     count = piece.agree()
-    dtype = torch.zeros(1, dtype=x.dtype).mean().dtype  # torch's own refusal of integers
+    dtype = torch.zeros(1, dtype=x.dtype, device="cpu").mean().dtype  # torch's own refusal of integers
     return piece.reduced((_total(piece) / count).to(dtype), keepdim)
 
 
@@ -60,7 +60,7 @@ def var(
     if piece.is_local:
         return piece.reduced(piece.local.var(piece.dims, correction=correction, keepdim=True), keepdim)
     count = piece.agree()
-    dtype = torch.zeros(2, dtype=x.dtype).var().dtype
+    dtype = torch.zeros(2, dtype=x.dtype, device="cpu").var().dtype
     values = piece.local.to(torch.promote_types(x.dtype, torch.float64))
     total = values.sum(piece.dims, keepdim=True)
     squares = square(values - total / max(1, piece.count)).sum(piece.dims, keepdim=True)
@@ -90,7 +90,7 @@ def softmax(x: torch.Tensor, dim: int, *, shard_dim: int = 0, group: Any = None)
     if piece.is_local:
         return piece.mapped(piece.local.softmax(dim))
     piece.agree()
-    dtype = torch.zeros(1, dtype=x.dtype).softmax(0).dtype
+    dtype = torch.zeros(1, dtype=x.dtype, device="cpu").softmax(0).dtype
     values = piece.local.to(_accumulator(x))
     fixed = values.detach()
     largest = fixed.amax(dim, keepdim=True) if piece.count else fixed.sum(dim, keepdim=True) - math.inf

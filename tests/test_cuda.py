@@ -163,8 +163,11 @@ def test_metrics_are_reduced(backend):
             assert dataclasses.astuple(summary) == pytest.approx(tuple(map(float, oracle[name])), rel=1e-7)
 
 
-def test_sample_sort_alone():
-    check_all_cases("cuda")
+@pytest.mark.parametrize("default_device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_sample_sort_alone(default_device, device):
+    with torch.device(default_device):
+        check_all_cases(device)
 
 
 @backends

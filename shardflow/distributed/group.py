@@ -49,7 +49,7 @@ def disconnected(backend: Any, ranks: Iterable[int]) -> list[int]:
     gone = []
     for rank in ranks:
         try:  # gloo has no way to ask, but refuses a receive on a closed connection. Nothing is sent with this tag.
-            backend.recv([torch.empty(0)], rank, _PROBE_TAG)
+            backend.recv([torch.empty(0, device="cpu")], rank, _PROBE_TAG)
         except RuntimeError:
             gone.append(rank)
     return gone

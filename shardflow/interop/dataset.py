@@ -33,7 +33,7 @@ class PipeDataset(IterableDataset[Any]):
     def __init__(self, datapipe: IterDataPipe, *, seed: int = 0, group: Any = None) -> None:
         self._pipe, self._seed, self._group = as_pipe(datapipe), seed, group
         # Workers that are started anew for each epoch can keep count only here. Each has slots of its own.
-        self._next_epochs = torch.zeros(_MAX_WORKERS, dtype=torch.int64).share_memory_()
+        self._next_epochs = torch.zeros(_MAX_WORKERS, dtype=torch.int64, device="cpu").share_memory_()
         self._parents_place = 0, 1
         self._running: tuple[int, Passes] | None = None
         self._inherited: list[Any] = []

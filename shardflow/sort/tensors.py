@@ -49,7 +49,7 @@ def sample_sort(tensor: torch.Tensor, group: Any = None) -> torch.Tensor:
         values = _even_out(values, exchange)
     else:
         values = _sorted(values)
-    result = torch.as_tensor(values)
+    result = _as_tensor(values)
     return (result ^ _SIGN_BIT).view(dtype) if dtype == torch.uint64 else result.to(dtype)
 
 
@@ -59,7 +59,7 @@ def _agree(tensor: Any, exchange: TensorExchange) -> tuple[list[int], torch.dtyp
     real = is_tensor and tensor.dtype in _SORTED_AS and tensor.layout == torch.strided
     facts = [[tensor.numel(), tensor.ndim, _DTYPES.index(tensor.dtype)] if real else [0, 1, -1]]
     if exchange.size > 1:
-        facts = exchange.gather(torch.tensor(facts[0]), [3] * exchange.size).view(-1, 3).tolist()
+        facts = exchange.gather(torch.tensor(facts[0], device="cpu"), [3] * exchange.size).view(-1, 3).tolist()
     if not real:
         found = f"a {tensor.layout} tensor of {tensor.dtype}" if is_tensor else type(tensor).__name__
         raise TypeError(f"sample_sort needs a dense tensor of a real dtype, not {found}")
@@ -79,7 +79,7 @@ def _sortable_copy(tensor: torch.Tensor) -> Values:
     if tensor.dtype == torch.uint64:
         tensor = tensor.view(torch.int64) ^ _SIGN_BIT
     copy = _empty(len(tensor), _SORTED_AS[tensor.dtype], tensor.device)
-    torch.as_tensor(copy).copy_(tensor)
+    _as_tensor(copy).copy_(tensor)
     if isinstance(copy, torch.Tensor) and copy.is_floating_point():
         copy.masked_fill_(copy.isnan(), torch.nan)  # CUDA sorts a NaN whose sign bit is set before all numbers
     return copy
@@ -87,8 +87,13 @@ def _sortable_copy(tensor: torch.Tensor) -> Values:
 
 def _empty(length: int, dtype: torch.dtype, device: torch.device) -> Values:
     if device.type == "cpu":  # NumPy asks for huge pages, which are much quicker to touch
-        return np.empty(length, torch.empty(0, dtype=dtype).numpy().dtype)
+        return np.empty(length, torch.empty(0, dtype=dtype, device=device).numpy().dtype)
     return torch.empty(length, dtype=dtype, device=device)
+
+
+def _as_tensor(values: Values) -> torch.Tensor:
+    """The same memory. `torch.as_tensor` would copy it to torch's default device."""
+    return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
 
 
 def _sorted(values: Values) -> Values:
@@ -101,7 +106,7 @@ def _sorted(values: Values) -> Values:
 
 def _gather_samples(values: Values, lengths: list[int], exchange: TensorExchange) -> np.ndarray:
     total, wanted = sum(lengths), SAMPLES_PER_BUCKET * exchange.size
-    own = torch.as_tensor(values[sample_rows(len(values), total, wanted, exchange.rank)])
+    own = _as_tensor(values[sample_rows(len(values), total, wanted, exchange.rank)])
     return exchange.gather(own, [sample_count(length, total, wanted) for length in lengths]).cpu().numpy()
 
 
@@ -136,21 +141,21 @@ def _count_below(values: Values, samples: np.ndarray, cut: int) -> int:
 
 
 def _sizes_due(sizes: list[int], exchange: TensorExchange) -> list[int]:
-    due, ones = torch.empty(exchange.size, dtype=torch.int64), [1] * exchange.size
-    exchange.all_to_all(torch.tensor(sizes), ones, due, ones)
+    sent, ones = torch.tensor(sizes, device="cpu"), [1] * exchange.size
+    exchange.all_to_all(sent, ones, due := torch.empty_like(sent), ones)
     return due.tolist()
 
 
 def _send(values: Values, sizes: list[int], due: list[int], exchange: TensorExchange) -> Values:
-    sent = torch.as_tensor(values)
+    sent = _as_tensor(values)
     received = _empty(sum(due), sent.dtype, sent.device)
-    exchange.all_to_all(sent, sizes, torch.as_tensor(received), due)
+    exchange.all_to_all(sent, sizes, _as_tensor(received), due)
     return received
 
 
 def _even_out(values: Values, exchange: TensorExchange) -> Values:
     """Moves the ends of each rank's sorted range, so that the ranges have their exact sizes."""
-    lengths = exchange.gather(torch.tensor([len(values)]), [1] * exchange.size).tolist()
+    lengths = exchange.gather(torch.tensor([len(values)], device="cpu"), [1] * exchange.size).tolist()
     sizes, due = [0] * exchange.size, [0] * exchange.size
     *starts, total = accumulate(lengths, initial=0)
     for sender, (start, length) in enumerate(zip(starts, lengths, strict=True)):

@@ -92,6 +92,13 @@ def test_lambdas_reach_the_workers_that_python_starts_by_default():
     assert sorted(loader) == list(range(3, 60, 6))
 
 
+def test_a_dataset_counts_epochs_whatever_torchs_default_device(files):
+    with torch.device("meta"):
+        dataset = sf.read_parquet(files).shuffle().batch(ROWS).collate().as_dataset()
+        first, second = (batch["id"].tolist() for _ in range(2) for batch in dataset)
+    assert first != second and sorted(first) == sorted(second) == list(range(ROWS))
+
+
 def test_our_stages_and_torchs_can_stand_in_any_order_under_torchs_loader():
     def numbers():
         return sf.IterableWrapper(range(30))

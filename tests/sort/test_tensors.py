@@ -62,6 +62,15 @@ def test_the_path_for_accelerators_gives_the_same_ranges_on_cpu_tensors():
     run_ranks(3, work)
 
 
+def test_torchs_default_device_plays_no_part():
+    def work():
+        values = torch.arange(9.0) * (-1) ** dist.get_rank()
+        with torch.device("meta"):
+            return sample_sort(values).tolist()
+
+    assert run_ranks(2, work) == dealt(sorted([*range(9), *range(0, -9, -1)]), 2)
+
+
 def test_only_the_members_of_a_subgroup_take_part():
     def work():
         group = dist.new_group([1, 3])
