@@ -2,7 +2,7 @@
 
     python -m benchmarks.commands
 
-Both are whole processes, and times are the best of three. The scripts do not import torch, which every command does,
+Both are whole processes, and times are the best of five. The scripts do not import torch, which every command does,
 so the last column leaves out the time of `shardflow --version`.
 """
 

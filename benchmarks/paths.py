@@ -3,7 +3,7 @@
     python -m benchmarks.paths [WORD ...]
 
 The reference is a plain hand-written loop for the same result, with no sharding, resume or checks. Times are the best
-of three runs in one process, with the start and shutdown of workers included. After the first, footers are known.
+of five runs in one process, with the start and shutdown of workers included. After the first, footers are known.
 torch's DataLoader spends microseconds on each item of any pipe, so in its column the reference runs inside it too.
 """
 
@@ -213,7 +213,7 @@ def best_times(makers):
         deque(make(), maxlen=0)
         return time.perf_counter() - start
 
-    return np.min([list(map(seconds, makers)) for _ in range(3)], axis=0)
+    return np.min([list(map(seconds, makers)) for _ in range(5)], axis=0)
 
 
 def speed_up():
