@@ -91,17 +91,18 @@ def _verdict(target: Target, value: float) -> str:
 
 def _circumstances(settings: Settings) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    libraries = _versions(Path(sys.executable), _OUR_LIBRARIES)
+    versions = [_versions(Path(sys.executable), _OUR_LIBRARIES)]
     if PEERS_PYTHON.exists():
-        libraries += _versions(PEERS_PYTHON, _PEER_LIBRARIES)
+        versions.append(_versions(PEERS_PYTHON, _PEER_LIBRARIES))
     return (
         f"Measured on {datetime.date.today()} with seed {settings.seed} at scale {settings.scale:g}, on {CORES} cores "
         f"({model[1] if model else platform.machine()}) with {psutil.virtual_memory().total / 2**30:.0f} GiB of memory "
-        f"and no GPU in use.\nPython {platform.python_version()}, {', '.join(libraries)}."
+        f"and no GPU in use.\n{' '.join(versions)}"
     )
 
 
-def _versions(python: Path, names: list[str]) -> list[str]:
+def _versions(python: Path, names: list[str]) -> str:
     script = "import importlib.metadata as m; print(*(f'{d.name} {d.version}' for d in m.distributions()), sep='\\n')"
     installed = subprocess.check_output([python, "-c", script], text=True).lower().splitlines()
-    return sorted({line for line in installed if line.split()[0] in names})
+    libraries = sorted({line for line in installed if line.split()[0] in names})
+    return f"{subprocess.check_output([python, '--version'], text=True).strip()} with {', '.join(libraries)}."

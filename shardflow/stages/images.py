@@ -4,17 +4,13 @@ import io
 from typing import Any
 
 import numpy as np
+import simplejpeg
 import torch
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from shardflow import wire
 from shardflow.errors import CorruptDataError
-
-try:
-    import simplejpeg
-except ModuleNotFoundError:  # it has no wheel for Python 3.15
-    simplejpeg = None
 
 type Pixels = NDArray[np.uint8]
 
@@ -44,7 +40,7 @@ def decode_image(data: bytes, kind: str, size: int | None) -> Any:
 
 def _decode_jpeg(data: bytes, size: int | None) -> Pixels | None:
     """None for what is left to Pillow: other formats, CMYK, and JPEGs with flaws, some of which it can read."""
-    if not (simplejpeg and data.startswith(b"\xff\xd8")):
+    if not data.startswith(b"\xff\xd8"):
         return None
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
