@@ -81,11 +81,6 @@ class Backlog[Result]:
     def is_full(self) -> bool:
         return self._nbytes > self._max_bytes and len(self) > 1
 
-    @property
-    def is_short(self) -> bool:
-        """The next request will be wanted as soon as it is there."""
-        return len(self) < _front_length()
-
     def append(self, pending: Pending[Result]) -> None:
         self._queue.append(pending)
         self._nbytes += pending.nbytes

@@ -14,8 +14,8 @@ from shardflow.storage.file import ByteRange, StoredFile
 from shardflow.storage.remote import CONNECTIONS, Remote
 from shardflow.wire import allocate
 
-# Long ranges are fetched side by side, in pieces. Small ones arrive sooner, but each costs milliseconds of Python.
-_PIECE_BYTES, _URGENT_PIECE_BYTES = 8 << 20, 4 << 20
+# Long ranges are fetched side by side, in pieces. Small ones fill the same memory sooner, but each is a request.
+_PIECE_BYTES = 4 << 20
 _WASTE = 0.04
 _SMALL_GAP = 64 << 10
 
@@ -41,13 +41,7 @@ def coalesce(ranges: Iterable[ByteRange]) -> list[ByteRange]:
 
 
 async def download(
-    remote: Remote,
-    cache: Cache | None,
-    file: StoredFile,
-    ranges: Sequence[ByteRange],
-    meter: Meter,
-    room: int,
-    is_urgent: bool,
+    remote: Remote, cache: Cache | None, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter, room: int
 ) -> list[memoryview]:
     if not file.version:  # with nothing to tell one write from the next, a cached range might be stale
         cache = None
@@ -59,8 +53,7 @@ async def download(
 
     async def fetch_run(start: int, buffer: memoryview) -> None:
         missing = await asyncio.to_thread(cache.load, file, start, buffer) if cache else [(start, start + len(buffer))]
-        size = _URGENT_PIECE_BYTES if is_urgent else _PIECE_BYTES
-        pieces = [piece for gap in missing for piece in _split(*gap, size)] if remote.serves_ranges else missing
+        pieces = [piece for gap in missing for piece in _split(*gap, _PIECE_BYTES)] if remote.serves_ranges else missing
         await _all(fetch_piece(begin, buffer[begin - start : end - start]) for begin, end in pieces)
 
     runs = coalesce(ranges)

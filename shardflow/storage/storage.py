@@ -15,6 +15,7 @@ from shardflow.meter import Meter
 from shardflow.storage import local, remote
 from shardflow.storage.ahead import MAX_REQUESTS, Backlog, Pending, Ramp, Turn
 from shardflow.storage.cache import Cache, CacheArgument
+from shardflow.storage.connections import connect, store_of
 from shardflow.storage.download import download
 from shardflow.storage.file import ByteRange, StoredFile
 from shardflow.storage.listing import list_files
@@ -58,9 +59,9 @@ class Storage:
         return Storage, (self._options, self._cache)
 
     def _remote(self, url: str) -> remote.Remote:
-        key = (os.getpid(), remote.store_of(url))
+        key = (os.getpid(), store_of(url))
         if key not in self._remotes:
-            self._remotes[key] = remote.connect(url, self._options)
+            self._remotes[key] = connect(url, self._options)
         return self._remotes[key]
 
     def find(self, paths: Sequence[str], ignore: Callable[[str], bool] = lambda _: False) -> list[StoredFile]:
@@ -91,20 +92,14 @@ class Storage:
         return buffers
 
     async def _download(
-        self,
-        store: remote.Remote,
-        file: StoredFile,
-        ranges: Sequence[ByteRange],
-        meter: Meter,
-        room: int = 0,
-        is_urgent: bool = True,
+        self, store: remote.Remote, file: StoredFile, ranges: Sequence[ByteRange], meter: Meter, room: int = 0
     ) -> list[memoryview]:
         if not file.version:  # it comes from a moved index: hold it to the version that is there at the first read
             if file not in self._first_seen:
                 now = await store.stat(file.url)
                 self._first_seen.setdefault(file, file._replace(version=now.version if now else ""))
             file = self._first_seen[file]
-        return await download(store, self._cache, file, ranges, meter, room, is_urgent)
+        return await download(store, self._cache, file, ranges, meter, room)
 
     def map_fetched[Tag, Result](
         self,
@@ -127,7 +122,7 @@ class Storage:
                 if local_file and not (ramp.local_requests or backlog):
                     yield self._read_and_work(work, request, meter)
                     continue
-                backlog.append(self._start(work, request, meter, backlog.is_short))
+                backlog.append(self._start(work, request, meter))
                 drawn += 1
                 while backlog and (
                     len(backlog) >= (ramp.local_requests if local_file else ramp.requests)
@@ -147,9 +142,7 @@ class Storage:
     def _read_and_work[Tag, Result](self, work: Work[Tag, Result], request: Request[Tag], meter: Meter) -> Result:
         return work(request, self.read_ranges(request.file, request.ranges, meter, request.room))
 
-    def _start[Tag, Result](
-        self, work: Work[Tag, Result], request: Request[Tag], meter: Meter, is_urgent: bool
-    ) -> Pending[Result]:
+    def _start[Tag, Result](self, work: Work[Tag, Result], request: Request[Tag], meter: Meter) -> Pending[Result]:
         file, ranges, pool = request.file, request.ranges, cpu_pool()
         nbytes = sum(stop - start for start, stop in ranges)
         growth = max(0, request.result_bytes - nbytes)
@@ -158,7 +151,7 @@ class Storage:
         store, turn = self._remote(file.url), Turn(growth) if growth else None
 
         async def fetch() -> Future[Result]:
-            buffers = await self._download(store, file, ranges, meter, request.room, is_urgent)
+            buffers = await self._download(store, file, ranges, meter, request.room)
             if turn:
                 await asyncio.wrap_future(turn.given)
             return pool.submit(work, request, buffers)

@@ -2,6 +2,7 @@ import pickle
 import threading
 import time
 import traceback
+from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,9 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardflow.meter import Meter
-from shardflow.storage import FileChangedError, Request, Storage, StorageError
+from shardflow.storage import FileChangedError, Request, Storage, StorageError, StoredFile
 from shardflow.storage.download import coalesce
-from shardflow.threads import pool_size
 from tests.support import s3
 
 DATA = np.random.default_rng(0).bytes(1_000_000)
@@ -60,8 +60,11 @@ def test_a_lasting_fault_is_an_error_that_names_the_object_and_no_secret(stored,
 
 
 @pytest.mark.parametrize("replacement", [DATA[::-1], DATA[:10], None], ids=["same size", "shorter", "gone"])
-def test_an_object_that_changed_is_an_error(stored, bucket, replacement):
+@pytest.mark.parametrize("was_read", [False, True])
+def test_an_object_that_changed_is_an_error(stored, bucket, replacement, was_read):
     storage, file = stored
+    if was_read:
+        storage.read(file, 0, 10, Meter())
     bucket.fs.rm(f"{bucket.url}/object.bin")
     if replacement:
         bucket.fs.pipe(f"{bucket.url}/object.bin", replacement)
@@ -104,7 +107,7 @@ def test_requests_run_side_by_side_and_come_back_in_order(stored, bucket):
     assert bucket.proxy.round_trips() < len(requests) / 2
 
 
-def test_a_long_range_is_cut_finer_when_it_is_wanted_at_once(bucket):
+def test_a_long_range_is_fetched_in_pieces(bucket):
     data = np.random.default_rng(0).bytes(8 << 20)
     bucket.fs.pipe(url := f"{bucket.url}/long.bin", data)
     storage = Storage(bucket.options)
@@ -112,10 +115,40 @@ def test_a_long_range_is_cut_finer_when_it_is_wanted_at_once(bucket):
     bucket.proxy.reset()
     assert whole(storage, file) == data and len(bucket.proxy.requests()) == 2
 
-    bucket.proxy.reset(delay=0.5)  # so that the short ones are still ahead of it when it starts
-    requests = [Request(file, [(0, stop)], None) for stop in [1] * pool_size() * 2 + [file.size]]
-    *_, last = storage.map_fetched(lambda _, buffers: bytes(buffers[0]), requests, Meter(), 1 << 30)
-    assert last == data and len(bucket.proxy.requests()) == len(requests)
+
+@pytest.mark.parametrize("name", ["plain", "a b+c%2F=é&d#e;f/g"])
+def test_one_signature_serves_the_ranges_of_an_object_until_it_is_old(bucket, monkeypatch, name):
+    bucket.fs.pipe(url := f"{bucket.url}/{name}", DATA)
+    storage = Storage(bucket.options)
+    file = storage.stat(url)
+
+    def signatures():
+        bucket.proxy.reset()
+        for start in range(0, 5000, 1000):
+            assert storage.read(file, start, start + 700, Meter()) == DATA[start : start + 700]
+        requests = bucket.proxy.requests()
+        assert len(requests) == 5
+        return {request["call"] for request in requests}
+
+    monkeypatch.setattr("shardflow.storage.s3._SIGNATURE_SECONDS", 0)
+    assert len(signatures()) == 5
+    monkeypatch.setattr("shardflow.storage.s3._SIGNATURE_SECONDS", 60)
+    assert len(signatures()) == 1
+
+
+@pytest.mark.parametrize("status", [301, 400, 403, 503])
+def test_a_refused_signature_is_made_anew_and_a_second_refusal_is_explained(bucket, impatient, status):
+    bucket.fs.pipe(url := f"{bucket.url}/object.bin", DATA)
+    storage = Storage(bucket.options)
+    storage.read(file := storage.stat(url), 0, 10, Meter())
+    bucket.proxy.reset()
+    bucket.proxy.fail(status)
+    assert storage.read(file, 10, 20, Meter()) == DATA[10:20]
+    assert len({request["call"] for request in bucket.proxy.requests()}) == 2
+    bucket.proxy.fail(403, times=None)
+    with pytest.raises(PermissionError, match="was denied") as raised:
+        storage.read(file, 20, 30, Meter())
+    assert s3.KEY not in report(raised.value)
 
 
 @pytest.mark.parametrize("result_bytes", [1500, 5000, 50_000])
@@ -141,6 +174,41 @@ def test_coalescing_covers_every_range_and_wastes_little(pairs):
     assert len(covered) <= 1.04 * len(wanted)
 
 
+@contextmanager
+def serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.handle_error = lambda *_: None  # we hang up once we have our range
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("protocol", ["http", "s3"])
+@pytest.mark.parametrize("sent", [None, (1000, 900_000), (5001, 6000)], ids=["all", "more", "less"])
+def test_a_server_that_sends_another_range_never_gives_wrong_bytes(protocol, sent):
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            start, stop = sent or (0, len(DATA))
+            self.send_response_only(206 if sent else 200)
+            self.send_header("Content-Length", stop - start)
+            if sent:
+                self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{len(DATA)}")
+            self.end_headers()
+            self.wfile.write(DATA[start:stop])
+
+    with serving(Handler) as endpoint:
+        storage = Storage(s3.storage_options(endpoint) if protocol == "s3" else None)
+        file = StoredFile("s3://bucket/a" if protocol == "s3" else f"{endpoint}/a", len(DATA), "1")
+        for _ in range(2):
+            if sent and sent[0] > 5000:
+                with pytest.raises(StorageError, match="from 5001 on, not from 5000"):
+                    storage.read(file, 5000, 6000, Meter())
+            else:
+                assert storage.read(file, 5000, 6000, Meter()) == DATA[5000:6000]
+
+
 def test_a_plain_web_server_without_ranges_can_be_read(tmp_path):
     class Handler(SimpleHTTPRequestHandler):
         def log_message(self, *_):
@@ -148,16 +216,11 @@ def test_a_plain_web_server_without_ranges_can_be_read(tmp_path):
 
     for name in "a.bin", "b.bin", "_hidden.bin":
         (tmp_path / name).write_bytes(DATA)
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
-        server.handle_error = lambda *_: None  # we hang up once we have our range
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            storage, url = Storage(), f"http://127.0.0.1:{server.server_port}"
-            for path in f"{url}/*.bin", f"{url}/", url + "/{a,b}.bin":
-                files = storage.find([path])
-                assert [file.name for file in files] == ["a.bin", "b.bin"]
-            assert storage.read(files[1], 300_000, 400_000, Meter()) == DATA[300_000:400_000]
-            with pytest.raises(FileNotFoundError, match=r"missing\.bin"):
-                storage.find([f"{url}/missing.bin"])
-        finally:
-            server.shutdown()
+    with serving(partial(Handler, directory=tmp_path)) as url:
+        storage = Storage()
+        for path in f"{url}/*.bin", f"{url}/", url + "/{a,b}.bin":
+            files = storage.find([path])
+            assert [file.name for file in files] == ["a.bin", "b.bin"]
+        assert storage.read(files[1], 300_000, 400_000, Meter()) == DATA[300_000:400_000]
+        with pytest.raises(FileNotFoundError, match=r"missing\.bin"):
+            storage.find([f"{url}/missing.bin"])

@@ -58,7 +58,7 @@ class Proxy:
         )
 
     def requests(self):
-        """Dicts of `method`, `path`, `range`, `fault`, `sent` (bytes of body), `start` and `end`."""
+        """Dicts of `method`, `path`, `range`, `call` (botocore's id), `fault`, `sent` (bytes of body), `start` and `end`."""
         return self._ask()
 
     def bytes_sent(self):
@@ -125,7 +125,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path == _CONTROL:
             return self.control(json.loads(body))
         entry = {"method": self.command, "path": self.path, "range": self.headers["Range"], "fault": None, "sent": 0}
-        entry |= {"start": time.monotonic(), "end": None}
+        entry |= {"start": time.monotonic(), "end": None, "call": self.headers["amz-sdk-invocation-id"]}
         self.server.log.append(entry)
         time.sleep(self.server.speed["delay"])
         if fault := self.server.take_fault(self.command, self.path):
