@@ -1,6 +1,7 @@
 """Encoded images to RGB pixels."""
 
 import io
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from shardflow.errors import CorruptDataError
 type Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 1 << 27
+_SHORTCUT_RATIO = 1.5  # a JPEG that shrinks this much need not match Pillow to the last level
+_interpolate = partial(torch.nn.functional.interpolate, mode="bilinear", antialias=True)
 
 EXTENSIONS = frozenset(
     """apng avif blp bmp bw cur dcx dds dib fit fits flc fli ftc ftu gbr gif icb icns ico im j2c j2k jfif jp2 jpc
@@ -26,13 +29,14 @@ EXTENSIONS = frozenset(
 def decode_image(data: bytes, kind: str, size: int | None) -> Any:
     """An RGB image, whatever its format and mode: a Pillow image, or uint8 as a HWC array or a CHW tensor."""
     pixels = _decode_jpeg(data, size)
+    is_jpeg = pixels is not None
     if pixels is None:
         image = _decode_with_pillow(data)
         if kind == "pil" and size is None:
             return image
         pixels = np.array(image)
     if size is not None:
-        pixels = _resized_centre(pixels, size)
+        pixels = _resized_centre(pixels, size, is_jpeg)
     if kind == "pil":
         return Image.fromarray(pixels)
     return torch.from_numpy(pixels.transpose(2, 0, 1).copy()) if kind == "torch" else pixels
@@ -54,9 +58,9 @@ def _decode_jpeg(data: bytes, size: int | None) -> Pixels | None:
     shrink = next((factor for factor in (8, 4, 2) if size and min(height, width) >= 2 * size * factor), None)
     least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink else {}
     # Colour is stored at half size. Smoothing it on the way up gains nothing if the image is then shrunk as much.
-    is_shrunk = size is not None and 2 * min(height, width) >= 3 * size * (shrink or 1)
+    is_shrunk = size is not None and min(height, width) >= _SHORTCUT_RATIO * size * (shrink or 1)
+    buffer = None if size else wire.allocate(3 * height * width)  # the pool pays only for pixels that are kept
     try:
-        buffer = wire.allocate(3 * -(-height // (shrink or 1)) * -(-width // (shrink or 1)))
         pixels = np.asarray(simplejpeg.decode_jpeg(data, fastupsample=is_shrunk, buffer=buffer, **least))
     except ValueError:
         return None
@@ -86,7 +90,7 @@ def _centre(height: int, width: int, shrink: int = 1) -> tuple[slice, slice]:
     return slice(top, top + side), slice(left, left + side)
 
 
-def _resized_centre(pixels: Pixels, size: int) -> Pixels:
+def _resized_centre(pixels: Pixels, size: int, is_jpeg: bool) -> Pixels:
     """The central square, resized as Pillow's antialiased bilinear filter does, five times as fast."""
     # torch's vectorised kernel wants dense channels-last uint8, and NumPy makes that copy faster than torch.
     square = np.ascontiguousarray(pixels[_centre(*pixels.shape[:2])])
@@ -94,5 +98,7 @@ def _resized_centre(pixels: Pixels, size: int) -> Pixels:
         return square
     # NumPy makes the views too: each call of torch's lets go of the GIL, and must then wait to get it back.
     batch = torch.from_numpy(square.reshape(1, *square.shape).transpose(0, 3, 1, 2))
-    resized = torch.nn.functional.interpolate(batch, (size, size), mode="bilinear", antialias=True)
-    return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
+    if is_jpeg and len(square) >= _SHORTCUT_RATIO * size:
+        # Width is the slow pass, and so gets fewer rows. Pillow does it first, and may round a pixel the other way.
+        batch = _interpolate(batch, (size, len(square)))
+    return np.ascontiguousarray(_interpolate(batch, (size, size)).numpy()[0].transpose(1, 2, 0))

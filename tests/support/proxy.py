@@ -58,7 +58,7 @@ class Proxy:
         )
 
     def requests(self):
-        """Dicts of `method`, `path`, `range`, `call` (botocore's id), `fault`, `sent` (bytes of body), `start` and `end`."""
+        """Dicts of `method`, `path`, `range`, `call` (botocore's id), `fault`, `sent` (of body), `start` and `end`."""
         return self._ask()
 
     def bytes_sent(self):
