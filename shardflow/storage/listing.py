@@ -1,11 +1,11 @@
 """From the `paths` argument to an ordered list of files."""
 
-import asyncio
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
+from itertools import batched, filterfalse, takewhile
 
 from braceexpand import braceexpand
 
@@ -17,6 +17,7 @@ UNFINISHED = "part-00000-UNFINISHED"
 """The stem of the file that marks a folder while a write puts its files in place."""
 
 _MAX_NAMES = 2_000_000
+_NAMES_AT_ONCE = 1000  # so that a mistyped range fails at its first names
 _BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 
@@ -60,15 +61,13 @@ def list_files(
 
 
 def _find_each(names: list[str], connect: Callable[[str], remote.Remote]) -> Iterator[list[StoredFile]]:
-    async def find_all(urls: dict[str, remote.Remote]) -> list[list[StoredFile]]:
-        return await asyncio.gather(*(store.find(url) for url, store in urls.items()))
-
-    # In batches, so that a mistyped range fails at its first names.
-    step = 16 * remote.CONNECTIONS
-    for first in range(0, len(names), step):
-        batch = names[first : first + step]
-        urls = {name: connect(name) for name in batch if not is_local(name)}
-        found = dict(zip(urls, remote.wait(find_all(urls)), strict=True)) if urls else {}
+    for batch in batched(names, _NAMES_AT_ONCE, strict=False):
+        by_store = defaultdict(list)
+        for url in filterfalse(is_local, batch):
+            by_store[connect(url)].append(url)
+        found: dict[str, list[StoredFile]] = {}
+        for store, urls in by_store.items():
+            found |= remote.wait(store.find_each(urls))
         yield from (found[name] if name in found else local.find(name) for name in batch)
 
 

@@ -75,7 +75,10 @@ class Remote:
     async def stat(self, url: str) -> StoredFile | None:
         """The file, or None for a folder."""
         info = await self._retried(url, "info", self._path(url))
-        return None if info["type"] == "directory" else _stored(url, info)
+        return None if info["type"] == "directory" else stored_file(url, info)
+
+    async def find_each(self, urls: Sequence[str]) -> dict[str, list[StoredFile]]:
+        return dict(zip(urls, await asyncio.gather(*map(self.find, urls)), strict=True))
 
     async def find(self, url: str) -> list[StoredFile]:
         """The visible files that a file name, folder or glob stands for."""
@@ -100,7 +103,7 @@ class Remote:
         for listing in await asyncio.gather(*(self._retried(root, "find", name, detail=True) for name in folders)):
             matches.update(listing)
         return [
-            _stored(self._url(name, root), info, root.rstrip("/"))
+            stored_file(self._url(name, root), info, root.rstrip("/"))
             for name, info in matches.items()
             if info["type"] != "directory" and not name.endswith(("/", "_$folder$")) and not is_hidden(name[below:])
         ]
@@ -133,7 +136,7 @@ class Remote:
     async def _chunks(self, file: StoredFile, start: int, stop: int) -> AsyncGenerator[bytes]:
         async with asyncio.timeout(6 * stall_seconds()):
             data = await self._call("cat_file", self._path(file.url), start=start, end=stop)
-            now = _stored(file.url, await self._call("info", self._path(file.url)))
+            now = stored_file(file.url, await self._call("info", self._path(file.url)))
         check_same(file, now.size, now.version)
         yield data
 
@@ -180,7 +183,7 @@ def version_of(info: Mapping[str, Any]) -> str:
     return str(stamp.timestamp() if isinstance(stamp, datetime) else stamp).strip('"')
 
 
-def _stored(url: str, info: Mapping[str, Any], root: str = "") -> StoredFile:
+def stored_file(url: str, info: Mapping[str, Any], root: str = "") -> StoredFile:
     if info["size"] is None:
         raise OSError(f"the server does not give the size of {redact(url)}, so it cannot be read at offsets")
     return StoredFile(url, int(info["size"]), version_of(info), root=root)

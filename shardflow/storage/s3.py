@@ -1,8 +1,10 @@
 """S3, whose own `cat_file` can neither stream a body nor tell its ETag."""
 
 import time
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import asynccontextmanager, closing
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -11,11 +13,13 @@ lazy from botocore.awsrequest import AWSPreparedRequest, AWSRequest
 
 from shardflow.storage.file import StoredFile
 from shardflow.storage.http import Answer, OverHttp, range_header
-from shardflow.storage.remote import CONNECTIONS
+from shardflow.storage.remote import CONNECTIONS, stored_file
 from shardflow.storage.retry import stall_seconds
+from shardflow.storage.urls import split_glob
 
 _SIGNATURE_SECONDS = 60  # S3 honours one for 15 minutes
 _SIGNATURES = 1024
+_KEYS_A_PAGE = 4 * CONNECTIONS  # fewer are found sooner one by one
 
 
 class _Signed(NamedTuple):
@@ -56,6 +60,34 @@ class S3(OverHttp):
     async def _check_bucket(self, url: str) -> None:
         bucket = self.fs.split_path(url)[0]
         await self._retried(url, "call_s3", "list_objects_v2", Bucket=bucket, MaxKeys=1, **self.fs.req_kw)
+
+    async def find_each(self, urls: Sequence[str]) -> dict[str, list[StoredFile]]:
+        """Many names in one folder, as a brace range gives, are looked up in its listing and not one by one."""
+        folders: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        for url in urls:
+            bucket, key, version_id = self.fs.split_path(url)
+            if not (version_id or url.endswith("/") or split_glob(url)[1]):
+                folders[bucket, key.rpartition("/")[0]][key] = url
+        found = {}
+        for (bucket, _), named in folders.items():
+            with suppress(Exception):  # listing may be forbidden, and any other fault will show again below
+                async for entry in self._listed(bucket, sorted(named)):
+                    if entry["Key"] in named:
+                        url = named[entry["Key"]]
+                        found[url] = [stored_file(url, entry | {"size": entry["Size"]})]
+        return found | await super().find_each([url for url in urls if url not in found])
+
+    async def _listed(self, bucket: str, keys: list[str]) -> AsyncGenerator[dict[str, Any]]:
+        """The objects from the first of the sorted `keys` on, for as long as each page covers enough of them."""
+        covered = _KEYS_A_PAGE
+        while min(covered, len(keys)) >= _KEYS_A_PAGE:
+            folder = keys[0][: keys[0].rfind("/") + 1]
+            where = {"Bucket": bucket, "Prefix": folder, "StartAfter": keys[0][:-1], "Delimiter": "/"}
+            entries = (await self.fs._call_s3("list_objects_v2", **where, **self.fs.req_kw)).get("Contents", [])
+            for entry in entries:
+                yield entry
+            covered = bisect_right(keys, entries[-1]["Key"]) if entries else 0
+            keys = keys[covered:]
 
     @asynccontextmanager
     async def _get(self, file: StoredFile, start: int, stop: int) -> AsyncGenerator[Answer]:

@@ -101,3 +101,25 @@ def test_chained_urls_reach_into_archives(tmp_path):
 )
 def test_urls_are_shown_without_their_secrets(url, shown):
     assert redact(url) == shown
+
+
+def test_a_long_brace_range_on_s3_is_found_in_a_listing_where_that_is_allowed(bucket):
+    names = [f"{bucket.url}/set é/{number:03}.{kind}" for number in range(560) for kind in ("json", "tar")]
+    bucket.fs.pipe({name: name.encode() * (number % 5) for number, name in enumerate(names)})
+    storage, paths = Storage(bucket.options), [bucket.url + "/set é/{559..001}.tar", names[3]]
+
+    def found_and_requests():
+        files = storage.find(paths)
+        return files, len(bucket.proxy.requests())
+
+    listed, requests = found_and_requests()
+    assert [file.url for file in listed] == [*names[:1:-2], names[3]] and requests < 100
+    bucket.proxy.reset()
+    bucket.proxy.fail(403, match="list-type", times=None)
+    one_by_one, requests = found_and_requests()
+    assert one_by_one == listed and requests > 559
+
+    bucket.proxy.reset()
+    bucket.fs.rm(names[601])
+    with pytest.raises(FileNotFoundError, match=r"300\.tar"):
+        storage.find(paths)
