@@ -33,8 +33,20 @@ def is_plain_tensor(value: Any) -> bool:
     return value.layout is torch.strided and not (value.is_quantized or value.is_nested) and value.numel() > 0
 
 
-def _tensor_from_bytes(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(data).view(dtype).reshape(shape)
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """The values in the order in which `empty_like` lays them out, so that channels-last stays so."""
+    if tensor.is_contiguous():
+        return tensor if tensor.ndim == 1 else tensor.flatten()  # each call into torch gives up the GIL
+    has_gaps_or_repeats = torch.empty_like(tensor, device="meta").stride() != tensor.stride()
+    return (tensor.clone() if has_gaps_or_repeats else tensor).as_strided((tensor.numel(),), (1,))
+
+
+def _tensor_from_bytes(
+    data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...] = ()
+) -> torch.Tensor:
+    """Sort caches name this function and hold its arguments."""
+    values = torch.from_numpy(data).view(dtype)
+    return values.as_strided(shape, strides) if strides else values.reshape(shape)
 
 
 class Pickler(pickle.Pickler):
@@ -42,9 +54,10 @@ class Pickler(pickle.Pickler):
         # torch's own pickle of a tensor takes 100 µs and carries the whole storage of a view.
         if not is_plain_tensor(value):
             return NotImplemented
-        dense = value.resolve_conj().resolve_neg().contiguous()
-        data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
-        return _tensor_from_bytes, (data, value.dtype, tuple(value.shape))
+        value = value.resolve_conj().resolve_neg()
+        strides = () if value.is_contiguous() else torch.empty_like(value, device="meta").stride()
+        data = in_memory_order(value).as_strided((value.numel(),), (1,)).view(torch.uint8).numpy()
+        return _tensor_from_bytes, (data, value.dtype, tuple(value.shape), strides)
 
 
 def encode(value: Any) -> list[memoryview]:

@@ -12,7 +12,7 @@ import torch
 
 from shardflow.block import Objects
 from shardflow.streams.piece import Piece
-from shardflow.wire import is_plain_tensor
+from shardflow.wire import in_memory_order, is_plain_tensor
 
 
 def map_tensors(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -98,7 +98,7 @@ class _Parcel:
 
     @torch.inference_mode()  # the caller may have been in it, which leaves the buffers unwritable outside it
     def _send(self, stream: torch.Stream) -> torch.Event:
-        torch.cat(list(map(_in_memory_order, self._tensors)), out=self._pinned)
+        torch.cat(list(map(in_memory_order, self._tensors)), out=self._pinned)
         torch.accelerator.set_stream(stream)
         self._joined.copy_(self._pinned, non_blocking=True)
         return stream.record_event()
@@ -110,7 +110,7 @@ class _Parcel:
         trainers.wait_event(self._sending.result())
         self._joined.record_stream(trainers)  # else the next parcel could take its memory while this one is read
         copies = [torch.empty_like(tensor, device=device) for tensor in self._tensors]
-        torch.split_with_sizes_copy(self._joined, self._sizes, out=list(map(_in_memory_order, copies)))
+        torch.split_with_sizes_copy(self._joined, self._sizes, out=list(map(in_memory_order, copies)))
         return copies
 
 
@@ -118,11 +118,3 @@ class _Parcel:
 def _side_stream(device: torch.device) -> torch.Stream:
     """One for all epochs, since torch keeps each stream's freed memory for that stream alone."""
     return torch.Stream(device)
-
-
-def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """The values in the order in which `empty_like` lays them out, so that channels-last stays so."""
-    if tensor.is_contiguous():
-        return tensor if tensor.ndim == 1 else tensor.flatten()  # each call into torch gives up the GIL
-    has_gaps_or_repeats = torch.empty_like(tensor, device="meta").stride() != tensor.stride()
-    return (tensor.clone() if has_gaps_or_repeats else tensor).as_strided((tensor.numel(),), (1,))

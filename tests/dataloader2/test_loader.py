@@ -152,3 +152,26 @@ def test_records_may_hold_sparse_tensors(workers):
     dp = sf.IterableWrapper(range(6)).map(lambda n: {"n": n, "x": (n * torch.eye(3)).to_sparse()})
     batches = sf.DataLoader2(dp.shuffle().global_sort("n").batch(2), num_workers=workers)
     assert [row["x"].to_dense().sum().item() for batch in batches for row in batch] == [0, 3, 6, 9, 12, 15]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_tensors_keep_their_layout_through_workers_and_a_sort(workers):
+    def views(n):
+        grid = n + torch.arange(120).reshape(2, 3, 4, 5)
+        return {
+            "n": n,
+            "channels last": grid.contiguous(memory_format=torch.channels_last),
+            "permuted": grid.permute(3, 0, 2, 1)[1:2],
+            "transposed": grid[1].mT,
+            "stepped": grid.mT[..., ::2],
+            "expanded": grid[0, 0, 1].expand(4, 5),
+            "one of a column": grid[1, 1, :1, 2],
+            "conjugate": (grid * 1j).mH,
+        }
+
+    for n, record in enumerate(
+        sf.DataLoader2(sf.IterableWrapper([1, 0]).map(views).global_sort("n"), num_workers=workers)
+    ):
+        torch.testing.assert_close(record, made := views(n))
+        assert all(record[name].stride() == made[name].stride() for name in ("channels last", "transposed"))
+    assert n == 1
