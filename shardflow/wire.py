@@ -56,7 +56,8 @@ class Pickler(pickle.Pickler):
             return NotImplemented
         value = value.resolve_conj().resolve_neg()
         strides = () if value.is_contiguous() else torch.empty_like(value, device="meta").stride()
-        data = in_memory_order(value).as_strided((value.numel(),), (1,)).view(torch.uint8).numpy()
+        dense = in_memory_order(value) if strides else value
+        data = dense.as_strided((value.numel(),), (1,)).view(torch.uint8).numpy()
         return _tensor_from_bytes, (data, value.dtype, tuple(value.shape), strides)
 
 

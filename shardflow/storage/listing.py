@@ -1,5 +1,6 @@
 """From the `paths` argument to an ordered list of files."""
 
+import asyncio
 import math
 import os
 import re
@@ -61,13 +62,15 @@ def list_files(
 
 
 def _find_each(names: list[str], connect: Callable[[str], remote.Remote]) -> Iterator[list[StoredFile]]:
+    async def find_all(by_store: dict[remote.Remote, list[str]]) -> dict[str, list[StoredFile]]:
+        answers = await asyncio.gather(*(store.find_each(urls) for store, urls in by_store.items()))
+        return {url: files for answer in answers for url, files in answer.items()}
+
     for batch in batched(names, _NAMES_AT_ONCE, strict=False):
         by_store = defaultdict(list)
-        for url in filterfalse(is_local, batch):
+        for url in filterfalse(is_local, dict.fromkeys(batch)):
             by_store[connect(url)].append(url)
-        found: dict[str, list[StoredFile]] = {}
-        for store, urls in by_store.items():
-            found |= remote.wait(store.find_each(urls))
+        found = remote.wait(find_all(by_store)) if by_store else {}
         yield from (found[name] if name in found else local.find(name) for name in batch)
 
 

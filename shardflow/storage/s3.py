@@ -67,21 +67,20 @@ class S3(OverHttp):
         for url in urls:
             bucket, key, version_id = self.fs.split_path(url)
             if not (version_id or url.endswith("/") or split_glob(url)[1]):
-                folders[bucket, key.rpartition("/")[0]][key] = url
+                folders[bucket, key[: key.rfind("/") + 1]][key] = url
         found = {}
-        for (bucket, _), named in folders.items():
+        for (bucket, folder), named in folders.items():
             with suppress(Exception):  # listing may be forbidden, and any other fault will show again below
-                async for entry in self._listed(bucket, sorted(named)):
+                async for entry in self._listed(bucket, folder, sorted(named)):
                     if entry["Key"] in named:
                         url = named[entry["Key"]]
                         found[url] = [stored_file(url, entry | {"size": entry["Size"]})]
         return found | await super().find_each([url for url in urls if url not in found])
 
-    async def _listed(self, bucket: str, keys: list[str]) -> AsyncGenerator[dict[str, Any]]:
+    async def _listed(self, bucket: str, folder: str, keys: list[str]) -> AsyncGenerator[dict[str, Any]]:
         """The objects from the first of the sorted `keys` on, for as long as each page covers enough of them."""
         covered = _KEYS_A_PAGE
         while min(covered, len(keys)) >= _KEYS_A_PAGE:
-            folder = keys[0][: keys[0].rfind("/") + 1]
             where = {"Bucket": bucket, "Prefix": folder, "StartAfter": keys[0][:-1], "Delimiter": "/"}
             entries = (await self.fs._call_s3("list_objects_v2", **where, **self.fs.req_kw)).get("Contents", [])
             for entry in entries:

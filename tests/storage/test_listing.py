@@ -123,3 +123,13 @@ def test_a_long_brace_range_on_s3_is_found_in_a_listing_where_that_is_allowed(bu
     bucket.fs.rm(names[601])
     with pytest.raises(FileNotFoundError, match=r"300\.tar"):
         storage.find(paths)
+
+
+def test_stores_are_asked_side_by_side_and_once_for_each_name(bucket):
+    bucket.fs.pipe(url := f"{bucket.url}/a", b"abc")
+    paths = [url, url, url.replace("s3://", "s3a://")]
+    storage = Storage(bucket.options)
+    storage.find(paths)  # so that both are connected
+    bucket.proxy.reset(delay=0.5)
+    assert [file.url for file in storage.find(paths)] == paths
+    assert len(bucket.proxy.requests()) == 2 and bucket.proxy.round_trips() == 1
